@@ -1,0 +1,73 @@
+"""Show what is bound in each process of a running server, and how often each fix acted."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from sglfix.cli.table import print_table
+from sglfix.runtime.messages import say
+from sglfix.runtime.record import read_record
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pid", nargs="?", type=int, metavar="PID", help="a server's process (default: all servers)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    pid = arguments.pid
+    try:
+        processes = list(_describe(_candidates(pid)))
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        say(f"there is no process {pid}")
+        return 1
+    except (psutil.AccessDenied, PermissionError):
+        say(f"process {pid} belongs to another user: run this as that user, or as root")
+        return 1
+    if arguments.json:
+        print(json.dumps({"processes": processes}, indent=2))
+    elif processes:
+        rows = [row for process in processes for row in _rows(process)]
+        print_table([("PID", "PROCESS", "FIX", "STATE", "BINDING", "ACTED"), *rows])
+    if not any(process["enabled"] for process in processes):
+        where = "any process of this user" if pid is None else f"process {pid} or its descendants"
+        say(f"sglfix has not seen SGLang imported in {where}")
+        return 1
+    return 0
+
+
+def _candidates(pid: int | None) -> list[psutil.Process]:
+    if pid is None:
+        return list(psutil.process_iter())
+    root = psutil.Process(pid)
+    read_record(pid)  # Raises if it is not ours to read.
+    return [root, *root.children(recursive=True)]
+
+
+def _describe(processes: list[psutil.Process]) -> Iterator[dict[str, Any]]:
+    for process in sorted(processes, key=lambda process: process.pid):
+        with contextlib.suppress(psutil.Error, PermissionError):
+            title = next(iter(process.cmdline()), "")
+            is_worker = title.startswith("sglang::")
+            record = read_record(process.pid)
+            # A worker without a record is the failure that this command exists to show.
+            if record or is_worker:
+                yield {
+                    **(record or {"enabled": False, "fixes": {}}),
+                    "pid": process.pid,
+                    "name": title if is_worker else process.name(),
+                }
+
+
+def _rows(process: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    who = str(process["pid"]), process["name"]
+    if not process["fixes"]:
+        yield *who, "-", "-", "not reached", "-"
+    for name, fix in process["fixes"].items():
+        actions = ", ".join(f"{action}: {count}" for action, count in fix["actions"].items())
+        yield *who, name, fix["state"], fix["binding"], fix["error"] or actions or "0"

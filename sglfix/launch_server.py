@@ -1,0 +1,15 @@
+"""`python -m sglfix.launch_server ARGS`: the installed `sglang.launch_server`, with the fixes."""
+
+import runpy
+
+from sglfix.matrix.install import NoSGLangError, find_install
+from sglfix.runtime.descendants import leave_server
+from sglfix.runtime.messages import stop
+
+if __name__ == "__main__":
+    try:
+        find_install()
+    except NoSGLangError as error:
+        stop(str(error))
+    leave_server()
+    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)

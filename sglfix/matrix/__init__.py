@@ -1,0 +1,1 @@
+"""Decides, from source files alone, which fixes an SGLang install needs."""

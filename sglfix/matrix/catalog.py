@@ -1,0 +1,46 @@
+"""The packaged compatibility matrix, which `make matrix` generates from `patches/`."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import TypedDict
+
+MATRIX_FILE = Path(__file__).with_name("matrix.json")
+
+
+class Target(TypedDict, total=False):
+    """One function of SGLang. docs/development.md explains each key."""
+
+    at: list[str]
+    marker: str
+    feature: str
+    needs: list[str]
+    # A defect: the function whose shape tells whether a release has the fault.
+    affected: list[str]
+    fixed: list[str]
+    uses: list[str]
+    gpu: list[str]
+    cpu: list[str]
+    # A hook: a function that the remedy wraps or relies on.
+    reviewed: list[str]
+
+
+class Variant(TypedDict):
+    """Releases in which all the targets of a fix have the same shapes."""
+
+    releases: list[str]
+    shapes: dict[str, str]
+
+
+class Fix(TypedDict):
+    defects: dict[str, Target]
+    hooks: dict[str, Target]
+    torch_hooks: dict[str, str]
+    min_torch: list[int]
+    variants: list[Variant]
+
+
+@cache
+def load_catalog() -> dict[str, Fix]:
+    catalog: dict[str, Fix] = json.loads(MATRIX_FILE.read_bytes())
+    return catalog

@@ -1,0 +1,100 @@
+"""Finds an SGLang install and reads its source, without importing it."""
+
+import ast
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from sglfix.matrix.catalog import Target
+from sglfix.matrix.fingerprint import fingerprint, names_in
+
+CLEAN = "clean"
+"""The shape of a function that lacks its target's marker or feature, whatever else it holds."""
+
+UNREADABLE = "unreadable"
+
+
+class NoSGLangError(Exception):
+    pass
+
+
+class Found(NamedTuple):
+    location: str
+    shape: str
+    lacks: list[str]
+
+
+class Install:
+    def __init__(self, package: Path, search_path: list[str] | None = None) -> None:
+        self.package = package
+        self._search_path = [str(package.parent), *(search_path or [])]
+        self._modules: dict[str, tuple[bytes, ast.Module] | None] = {}
+
+    def version(self, distribution: str) -> str | None:
+        found = importlib.metadata.distributions(name=distribution, path=self._search_path)
+        return next((each.version for each in found), None)
+
+    def find(self, target: Target) -> Found | None:
+        """The target at the first of its locations that exists."""
+        for location in target["at"]:
+            module_name, qualname = location.split(":")
+            try:
+                module = self._module(module_name)
+            except (OSError, SyntaxError, ValueError):
+                return Found(location, UNREADABLE, [])
+            if module is None or (node := _definition(module[1], qualname)) is None:
+                continue
+            names = names_in(node)
+            lacks = [name for name in target.get("needs", []) if name not in names]
+            has_marker = "marker" not in target or target["marker"] in names
+            has_feature = target.get("feature", "").encode() in module[0]
+            return Found(
+                location, fingerprint(node) if has_marker and has_feature else CLEAN, lacks
+            )
+        return None
+
+    def forget_source(self) -> None:
+        self._modules.clear()
+
+    def _module(self, name: str) -> tuple[bytes, ast.Module] | None:
+        if name not in self._modules:
+            path = self.package.joinpath(*name.split(".")[1:]).with_suffix(".py")
+            if path.exists():
+                source = path.read_bytes()
+                self._modules[name] = source, ast.parse(source, path)
+            else:
+                self._modules[name] = None
+        return self._modules[name]
+
+
+def find_install(site: Path | None = None) -> Install:
+    """The install in `site`, or else the one that `import sglang` would load."""
+    if site is None:
+        spec = importlib.util.find_spec("sglang")
+        if spec is None or spec.origin is None:
+            raise NoSGLangError(f"SGLang is not installed for {sys.executable}")
+        return Install(Path(spec.origin).parent, sys.path)
+    if (site / "sglang" / "__init__.py").is_file():
+        return Install(site.absolute() / "sglang")
+    if not site.is_dir():
+        raise NoSGLangError(f"no SGLang in {str(site)!r}: it is not a folder")
+    raise NoSGLangError(
+        f"no SGLang in {str(site)!r}: name the folder that holds sglang/, such as site-packages"
+    )
+
+
+def _definition(module: ast.Module, qualname: str) -> ast.AST | None:
+    node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef = module
+    for name in qualname.split("."):
+        matches = [
+            child
+            for child in node.body
+            if isinstance(child, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+            and child.name == name
+        ]
+        if not matches:
+            return None
+        node = matches[-1]  # As in Python, a later definition wins.
+    return node
