@@ -1,1 +1,5 @@
 """Development tools: not part of the installed package."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NoReturn
 
-_LIBRARIES = {"sgl_kernel"}
+_MODULES = {"sgl_kernel", "sgl_kernel.kvcacheio"}
 
 
 class _StandIn(ModuleType):
@@ -22,7 +22,7 @@ class _StandIn(ModuleType):
 
 class _Importer:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name.partition(".")[0] not in _LIBRARIES:
+        if name not in _MODULES:
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 

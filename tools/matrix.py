@@ -14,8 +14,8 @@ from sglfix.matrix.decide import Survey
 from sglfix.matrix.install import Install
 from tools.compatibility_page import render, span
 from tools.releases import published_releases, sources_of
+from tools import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGE_FILE = ROOT / "docs" / "compatibility.md"
 
 

@@ -1,0 +1,76 @@
+"""What the GPU scenarios share. They use the SGLang that is installed for this Python."""
+
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from tools.server import PLAIN_ARGUMENTS, Server
+
+# Unlikely tokens, whose log-probabilities show any change in the last hidden state.
+_WATCHED_TOKENS = list(range(100, 116))
+
+
+class Reply(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    hidden_states: Any
+    seconds: float
+
+
+def start(
+    launcher: Sequence[str], model: Path, log: Path, *arguments: str, **environ: str
+) -> Server:
+    command = [sys.executable, *launcher, f"--model-path={model}", *PLAIN_ARGUMENTS, *arguments]
+    return Server(command, log, **environ)
+
+
+def prompt(seed: int, length: int) -> list[int]:
+    return random.Random(seed).choices(range(10, 1000), k=length)
+
+
+def ask(
+    server: Server, tokens: list[int], new_tokens: int, logprobs: bool = True, **body: Any
+) -> Reply:
+    if logprobs:
+        body |= {"return_logprob": True, "token_ids_logprob": _WATCHED_TOKENS}
+    began = time.perf_counter()
+    reply = server.generate(new_tokens, input_ids=tokens, **body)
+    seconds = time.perf_counter() - began
+    meta = reply["meta_info"]
+    watched = [entry[0] for step in meta.get("output_token_ids_logprobs", []) for entry in step]
+    return Reply(reply["output_ids"], watched, meta.get("hidden_states"), seconds)
+
+
+def flush_cache(server: Server) -> None:
+    time.sleep(0.5)  # SGLang refuses while the overlap scheduler finishes its last step.
+    server.post("/flush_cache")
+
+
+def logprob_gap(first: Reply, second: Reply) -> float:
+    return max(abs(a - b) for a, b in zip(first.logprobs, second.logprobs, strict=True))
+
+
+def gpu_memory_mib(server: Server) -> int:
+    """What the driver has given to the server's processes, whatever else is on the GPU."""
+    root = psutil.Process(server.process.pid)
+    pids = {process.pid for process in (root, *root.children(recursive=True))}
+    rows = [line.split(",") for line in _nvidia_smi("--query-compute-apps=pid,used_memory")]
+    used = [int(mib) for pid, mib in rows if int(pid) in pids]
+    if not used:
+        raise RuntimeError("nvidia-smi lists no process of the server: in Docker, use --pid=host")
+    return sum(used)
+
+
+def gpu_name() -> str:
+    return _nvidia_smi("--query-gpu=name,driver_version")[0]
+
+
+def _nvidia_smi(query: str) -> list[str]:
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    return subprocess.check_output(command, text=True).splitlines()

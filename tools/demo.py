@@ -1,0 +1,55 @@
+"""Serves a small real model on the CPU through `sglfix.launch_server`, and shows the fixes."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from tools.environments import NEWEST, python_for
+from tools.server import FIXED, Server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_ENVIRON = {"SGLANG_USE_CPU_ENGINE": "1"}
+CPU_OPTIONS = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "max_total_tokens": 2048,
+    "disable_overlap_schedule": True,
+}
+
+
+def model_folder() -> str:
+    return str(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+def cpu_arguments() -> list[str]:
+    options = {"model_path": model_folder(), **CPU_OPTIONS}
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", nargs="?", default="0.5.12", choices=["0.5.12", NEWEST])
+    release = parser.parse_args().release
+    command: list[str | Path] = [python_for(release), *FIXED, *cpu_arguments()]
+    print(f"Starting SGLang {release} on the CPU with {MODEL}. This takes a minute or two.")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Server(command, Path(scratch, "server.log"), **CPU_ENVIRON) as server,
+    ):
+        server.wait_until_ready()
+        print(*(line for line in server.output().splitlines() if "[sglfix]" in line), sep="\n")
+        prompt = "The capital of France is"
+        print(f"\n{prompt}{server.generate(16, text=prompt)['text']}\n")
+        print(server.status())
+    print("Stopped the server.")
+
+
+if __name__ == "__main__":
+    main()

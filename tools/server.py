@@ -1,0 +1,114 @@
+"""Starts a real SGLang server on loopback, talks to it, and stops it with all its workers."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from tools import ROOT
+
+STOCK = ("-m", "sglang.launch_server")
+FIXED = ("-m", "sglfix.launch_server")
+_START_TIMEOUT_S = 900
+_REQUEST_TIMEOUT_S = 300
+
+
+class StartError(Exception):
+    pass
+
+
+def clean_environ(**extra: str) -> dict[str, str]:
+    """This process's environment, without whatever importing sglfix here has put in it."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if "SGLFIX" not in name.upper() and name != "PYTHONDONTWRITEBYTECODE"
+    }
+    folders = kept.pop("PYTHONPATH", "").split(os.pathsep)
+    if folders := [each for each in folders if each and not each.endswith("runtime/boot")]:
+        kept["PYTHONPATH"] = os.pathsep.join(folders)
+    return kept | extra
+
+
+# Runs with only Triton and torch kernels, and takes token ids, so a checkpoint needs no tokenizer.
+PLAIN_ARGUMENTS = (
+    "--skip-tokenizer-init",
+    "--attention-backend=triton",
+    "--sampling-backend=pytorch",
+    "--grammar-backend=none",
+    "--max-total-tokens=16384",
+    "--mem-fraction-static=0.9",
+)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Server:
+    """Starts at once, so that several can start side by side. Use it in a `with` statement."""
+
+    def __init__(self, command: Sequence[str | Path], log: Path, **environ: str) -> None:
+        self.log = log
+        port = free_port()
+        self._url = f"http://127.0.0.1:{port}"
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                env=clean_environ(PYTHONUNBUFFERED="1", **environ),
+                cwd=log.parent,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def output(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def post(self, path: str, **body: Any) -> requests.Response:
+        with requests.Session() as http:
+            http.trust_env = False  # No proxy for loopback.
+            response = http.post(self._url + path, json=body, timeout=_REQUEST_TIMEOUT_S)
+        response.raise_for_status()
+        return response
+
+    def generate(self, new_tokens: int, **body: Any) -> dict[str, Any]:
+        greedy = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        reply: dict[str, Any] = self.post("/generate", sampling_params=greedy, **body).json()
+        return reply
+
+    def status(self, *options: str) -> str:
+        command = [sys.executable, "-m", "sglfix", "status", str(self.process.pid), *options]
+        return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True).stdout
+
+    def scheduler_status(self) -> dict[str, Any]:
+        processes = json.loads(self.status("--json"))["processes"]
+        return next(each for each in processes if each["name"].startswith("sglang::scheduler"))
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while "ready to roll" not in (output := self.output()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise StartError(f"the server did not start; {self.log} ends:\n{output[-6000:]}")
+            time.sleep(0.2)
