@@ -1,17 +1,22 @@
 """DeepSeek with the expert recorder: compiled on stock, compiled with sglfix, and uncompiled."""
 
+import gzip
+import importlib.metadata
+import json
+import secrets
 import statistics
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import ask, logprob_gap, prompt, start
+from packaging.version import Version
+
+from benchmarks.gpu import Reply, ask, logprob_gap, prompt, start
 from tools.models import checkpoint
 from tools.server import FIXED, STOCK, Server, StartError
 
-RECORDER = "--expert-distribution-recorder-mode=stat"
-COMPILE = ("--enable-torch-compile", "--torch-compile-max-bs=1")
-_ONE_GRAPH = ("--cuda-graph-max-bs=1", "--disable-piecewise-cuda-graph")
+_RECORDER = "--expert-distribution-recorder-mode=stat"
+_COMPILE = ("--enable-torch-compile", "--torch-compile-max-bs=1")
 _CAPTURE_ERROR = "operation not permitted when stream is capturing"
 _TIMED_ROUNDS = 9
 _TIMED_LENGTHS = (128, 1024)
@@ -19,48 +24,92 @@ _TIMED_LENGTHS = (128, 1024)
 
 def measure(folder: Path) -> dict[str, Any]:
     model = checkpoint("deepseek", folder)
-
-    def server(name: str, launcher: tuple[str, ...], *arguments: str) -> Server:
-        # A compile cache of its own, so that no server profits from another's work.
-        environ = {
-            "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": str(folder / name),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / f"{name}-inductor"),
-        }
-        log = folder / f"{name}.log"
-        return start(launcher, model, log, *_ONE_GRAPH, RECORDER, *arguments, **environ)
-
     with (
-        server("stock", STOCK, *COMPILE) as stock,
-        server("sglfix", FIXED, *COMPILE) as fixed,
-        server("uncompiled", STOCK) as uncompiled,
+        serve(model, "stock", STOCK, *_COMPILE, _RECORDER) as stock,
+        serve(model, "stock-no-recorder", STOCK, *_COMPILE) as stock_no_recorder,
+        serve(model, "sglfix", FIXED, *_COMPILE, _RECORDER) as fixed,
+        serve(model, "uncompiled", STOCK, _RECORDER) as uncompiled,
     ):
         with suppress(StartError):
             stock.wait_until_ready()
-        fixed.wait_until_ready()
-        uncompiled.wait_until_ready()
+        for server in (stock_no_recorder, fixed, uncompiled):
+            server.wait_until_ready()
+        compared = {"sglfix": fixed, "uncompiled": uncompiled}
+        replies, counts = {}, {}
+        for name, server in compared.items():
+            replies[name], counts[name] = recorded_replies(server)
         return {
             "stock_dies_in_capture": _CAPTURE_ERROR in stock.output(),
-            **compare_outputs(fixed, uncompiled),
-            "decode_tokens_per_s": _decode_speeds({"sglfix": fixed, "uncompiled": uncompiled}),
+            "stock_no_recorder": compare(_replies(stock_no_recorder), replies["uncompiled"]),
+            "sglfix": compare(replies["sglfix"], replies["uncompiled"]),
+            "expert_counts": counts,
+            "decode_tokens_per_s": decode_speeds(compared),
+            "gpu_step_us": {name: gpu_step_us(server) for name, server in compared.items()},
             "actions": fixed.scheduler_status()["fixes"]["capture-state"]["actions"],
         }
 
 
-def compare_outputs(fixed: Server, reference: Server) -> dict[str, Any]:
-    replies, counts = [], []
-    for server in (fixed, reference):
-        server.post("/start_expert_distribution_record")
-        replies.append([ask(server, prompt(seed, 16), 64) for seed in range(4)])
-        server.post("/stop_expert_distribution_record")
-        server.post("/dump_expert_distribution_record")
-        counts.append(_expert_counts(server.log.with_suffix("")))
-    pairs = list(zip(*replies, strict=True))
+def serve(
+    model: Path, name: str, launcher: tuple[str, ...], *arguments: str, **environ: str
+) -> Server:
+    folder = model.parent / name
+    if Version(importlib.metadata.version("sglang")) < Version("0.5.14"):
+        one_graph = ("--cuda-graph-max-bs=1", "--disable-piecewise-cuda-graph")
+    else:
+        one_graph = ("--cuda-graph-max-bs-decode=1", "--disable-prefill-cuda-graph")
+    admin_key = secrets.token_hex()
+    server = start(
+        launcher,
+        model,
+        folder.with_suffix(".log"),
+        *one_graph,
+        *arguments,
+        f"--admin-api-key={admin_key}",
+        SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR=str(folder),
+        # A compile cache of its own, so that no server profits from another's work.
+        TORCHINDUCTOR_CACHE_DIR=f"{folder}-inductor",
+        **environ,
+    )
+    server.headers["Authorization"] = f"Bearer {admin_key}"
+    return server
+
+
+def _replies(server: Server) -> list[Reply]:
+    return [ask(server, prompt(seed, 16), 64) for seed in range(4)]
+
+
+def recorded_replies(server: Server) -> tuple[list[Reply], list[int]]:
+    server.post("/start_expert_distribution_record")
+    replies = _replies(server)
+    server.post("/stop_expert_distribution_record")
+    server.post("/dump_expert_distribution_record")
+    return replies, _expert_counts(server.log.with_suffix(""))
+
+
+def compare(replies: list[Reply], reference: list[Reply]) -> dict[str, Any]:
+    pairs = list(zip(replies, reference, strict=True))
     return {
         "same_tokens": all(ours.tokens == theirs.tokens for ours, theirs in pairs),
-        "distinct_tokens": len({token for ours, _ in pairs for token in ours.tokens}),
+        "distinct_tokens": len({token for reply in replies for token in reply.tokens}),
         "largest_logprob_gap": max(logprob_gap(*pair) for pair in pairs),
-        "expert_counts": dict(zip(("sglfix", "uncompiled"), counts, strict=True)),
     }
+
+
+def gpu_step_us(server: Server) -> float:
+    """One graph replay, first kernel to last. On so small a model, tokens/s is bound by the CPU."""
+    folder = server.log.with_suffix("")
+    server.post("/start_profile", output_dir=str(folder), activities=["GPU"], with_stack=False)
+    ask(server, prompt(9, 16), 128, logprobs=False)
+    server.post("/stop_profile")
+    (trace,) = folder.glob("*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    replays: dict[int, list[float]] = {
+        event["args"]["correlation"]: [] for event in events if "GraphLaunch" in event["name"]
+    }
+    for event in events:
+        if event.get("cat") == "kernel" and event["args"]["correlation"] in replays:
+            replays[event["args"]["correlation"]] += event["ts"], event["ts"] + event["dur"]
+    return statistics.median(max(times) - min(times) for times in replays.values() if times)
 
 
 def _expert_counts(folder: Path) -> list[int]:
@@ -71,7 +120,7 @@ def _expert_counts(folder: Path) -> list[int]:
     return counts
 
 
-def _decode_speeds(servers: dict[str, Server]) -> dict[int, dict[str, dict[str, float]]]:
+def decode_speeds(servers: dict[str, Server]) -> dict[int, dict[str, dict[str, float]]]:
     speeds = {}
     for length in _TIMED_LENGTHS:
         rounds: dict[str, list[float]] = {name: [] for name in servers}

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import uv
 
-from tools.releases import CACHE
 from tools import ROOT
+from tools.releases import CACHE, only_writer_of
 
 NEWEST = "1.0.1"
 _LEFT_OUT = Path(__file__).with_name("left-out-on-cpu.txt")
-# Ray is for a test. SGLang imports the others, which it gets through packages left out here.
-_ADDED = ("ray", "dill", "pandas", "setuptools")
+# Ray is for a test. Some release imports each of the others without requiring it here.
+_ADDED = ("ray", "dill", "msgspec", "orjson", "pandas", "setuptools")
 _STAND_INS = Path(__file__).with_name("kernel_stand_ins.py")
 
 # What a release leaves unpinned is resolved as of a date, so that it works as it did then.
@@ -36,16 +36,24 @@ def python_for(release: str) -> Path:
     requirement, date = _RECIPES[release]
     recipe = repr((requirement, date, _ADDED, sys.version, _LEFT_OUT.read_text()))
     folder = CACHE / "environments" / f"{release}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
-    python, finished = folder / "bin" / "python", folder / "finished"
-    install = ("pip", "install", "--python", python)
-    if not finished.exists():
-        print(f"Installing SGLang {release} in {folder} (several GB, once)", file=sys.stderr)
-        run_uv("venv", "--clear", "--python", sys.executable, folder)
-        pins = ("--excludes", _LEFT_OUT, "--exclude-newer", date, "--prerelease", "if-necessary")
-        run_uv(*install, *pins, requirement, *_ADDED)
-        finished.touch()
-    run_uv(*install, "--editable", ROOT)
-    (site,) = folder.glob("lib/python*/site-packages")
-    shutil.copy(_STAND_INS, site)
-    (site / "kernel_stand_ins.pth").write_text("import kernel_stand_ins\n")
-    return python
+    with only_writer_of(folder):
+        if not (folder / "finished").exists():
+            print(f"Installing SGLang {release} in {folder} (several GB, once)", file=sys.stderr)
+            run_uv("venv", "--clear", "--python", sys.executable, folder)
+            pins = ("--excludes", _LEFT_OUT, "--exclude-newer", date)
+            run_uv("pip", "install", "--python", folder, *pins, requirement, *_ADDED)
+            (folder / "finished").touch()
+        _install_checkout(folder)
+    return folder / "bin" / "python"
+
+
+def _install_checkout(folder: Path) -> None:
+    """Only after a change, since other tests may be running in this environment."""
+    copied = (ROOT / "pyproject.toml", ROOT / "sglfix.pth", _STAND_INS)
+    checkout = repr((ROOT, [path.read_text() for path in copied]))
+    if (folder / "finished").read_text() != checkout:
+        run_uv("pip", "install", "--python", folder, "--reinstall-package=sglfix", "-e", ROOT)
+        (site,) = folder.glob("lib/python*/site-packages")
+        shutil.copy(_STAND_INS, site)
+        (site / "kernel_stand_ins.pth").write_text("import kernel_stand_ins\n")
+        (folder / "finished").write_text(checkout)

@@ -12,9 +12,9 @@ import tomli
 from sglfix.matrix.catalog import MATRIX_FILE, Fix, Target, Variant
 from sglfix.matrix.decide import Survey
 from sglfix.matrix.install import Install
+from tools import ROOT
 from tools.compatibility_page import render, span
 from tools.releases import published_releases, sources_of
-from tools import ROOT
 
 PAGE_FILE = ROOT / "docs" / "compatibility.md"
 

@@ -60,6 +60,7 @@ class Server:
 
     def __init__(self, command: Sequence[str | Path], log: Path, **environ: str) -> None:
         self.log = log
+        self.headers: dict[str, str] = {}
         port = free_port()
         self._url = f"http://127.0.0.1:{port}"
         with log.open("wb") as output:
@@ -84,6 +85,7 @@ class Server:
     def post(self, path: str, **body: Any) -> requests.Response:
         with requests.Session() as http:
             http.trust_env = False  # No proxy for loopback.
+            http.headers.update(self.headers)
             response = http.post(self._url + path, json=body, timeout=_REQUEST_TIMEOUT_S)
         response.raise_for_status()
         return response
@@ -99,7 +101,8 @@ class Server:
 
     def scheduler_status(self) -> dict[str, Any]:
         processes = json.loads(self.status("--json"))["processes"]
-        return next(each for each in processes if each["name"].startswith("sglang::scheduler"))
+        schedulers = [each for each in processes if each["name"].startswith("sglang::scheduler")]
+        return dict(schedulers[0])
 
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -18,6 +18,7 @@ class Target(TypedDict, total=False):
     # A defect: the function whose shape tells whether a release has the fault.
     affected: list[str]
     fixed: list[str]
+    harmless: list[str]
     uses: list[str]
     gpu: list[str]
     cpu: list[str]

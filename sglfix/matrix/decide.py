@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from sglfix.matrix.catalog import Fix, Target, load_catalog
 from sglfix.matrix.install import CLEAN, UNREADABLE, Found, Install
 from sglfix.settings import ENABLE, Settings, toggle_variable
 
 State = Literal["apply", "not-needed", "unverified", "unsupported", "off"]
+Verdict = Literal["affected", "fixed", "harmless", "reviewed"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def decide(fix: Fix, install: Install, forced: bool = False) -> Decision:
         return _decide_on_defects(survey, suspects)
     if forced:
         return _force(survey)
-    fixed = [name for name in fix["defects"] if survey.has_marker(name)]
+    fixed = [name for name in fix["defects"] if survey.is_listed(name, "fixed")]
     if fixed:
         return Decision("not-needed", f"fixed upstream: {', '.join(fixed)}")
     return Decision("not-needed", "this SGLang does not have the code at fault")
@@ -96,12 +97,15 @@ class Survey:
         }
         self.releases = nearest["releases"] if nearest and nearest["shapes"] == self.shapes else []
 
-    def has_marker(self, defect: str) -> bool:
-        return self.shapes.get(defect, CLEAN) != CLEAN
+    def has_marker(self, name: str) -> bool:
+        return self.shapes.get(name, CLEAN) != CLEAN
+
+    def is_listed(self, name: str, verdict: Verdict) -> bool:
+        return self.shapes.get(name) in self.targets[name].get(verdict, [])
 
     def may_have(self, defect: str) -> bool:
-        is_fixed = self.shapes.get(defect) in self.targets[defect].get("fixed", [])
-        return defect in self.missing or (self.has_marker(defect) and not is_fixed)
+        is_cleared = self.is_listed(defect, "fixed") or self.is_listed(defect, "harmless")
+        return defect in self.missing or (self.has_marker(defect) and not is_cleared)
 
     def with_hooks(self, defect: str) -> list[str]:
         return [defect, *self.targets[defect].get("uses", [])]
@@ -110,7 +114,8 @@ class Survey:
         return [
             name
             for name in self.with_hooks(defect)
-            if name in self.found and self.shapes[name] not in _known_shapes(self.targets[name])
+            if self.has_marker(name)
+            and not any(self.is_listed(name, verdict) for verdict in get_args(Verdict))
         ]
 
     def obstacle(self, defect: str) -> str | None:
@@ -164,19 +169,10 @@ def _force(survey: Survey) -> Decision:
     defects = [
         name
         for name in survey.fix["defects"]
-        if survey.has_marker(name) and not survey.obstacle(name)
+        if survey.is_listed(name, "fixed") and not survey.obstacle(name)
     ]
     targets = survey.locations(defects)
     if obstacle := survey.torch_obstacle() or (not targets and "its targets are missing"):
         return unsupported(f"forced on, but {obstacle}")
     state: State = "apply" if survey.releases else "unverified"
     return Decision(state, "forced on, although this SGLang does not need it", targets, defects)
-
-
-def _known_shapes(target: Target) -> list[str]:
-    return [
-        CLEAN,
-        *target.get("affected", []),
-        *target.get("fixed", []),
-        *target.get("reviewed", []),
-    ]

@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 GIB = 1 << 30
 live_graphs = weakref.WeakSet()
-driver = SimpleNamespace(capturing=False)
+driver = SimpleNamespace(capturing=False, claims_tensors=False)
 _pool_ids = itertools.count(1)
 _used_pools = set()
 
@@ -41,6 +41,20 @@ class Stream:
         self.cuda_stream = next(self.ids)
 
     def wait_stream(self, other):
+        pass
+
+    def wait_event(self, event):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+class Event:
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def record(self, stream=None):
         pass
 
     def synchronize(self):
@@ -117,6 +131,8 @@ class CudaIsCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
+        if func == torch.Tensor.is_cuda.__get__ and driver.claims_tensors:
+            return True
         if func is torch.empty:
             func = torch.zeros  # No kernel will fill it, and it may be used as an index.
         if func is torch.Tensor.to:
@@ -129,9 +145,15 @@ class CudaIsCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _note_graph(graph, example_inputs):
+    calls = [node.target for node in graph.graph.nodes if node.op == "call_method"]
+    note("graph", calls=calls, in_capture=driver.capturing)
+    return graph.forward
+
+
 def _compile(function=None, *, mode=None, dynamic=None, disable=False, real=torch.compile, **_):
     """Dynamo is real. Inductor, which would write the GPU kernels, is left out."""
-    compiled = real(function, backend="eager", dynamic=dynamic, disable=disable)
+    compiled = real(function, backend=_note_graph, dynamic=dynamic, disable=disable)
     if mode is None:
         return compiled
 
@@ -156,6 +178,7 @@ def install():
     stand_ins = {
         "CUDAGraph": CUDAGraph,
         "Stream": Stream,
+        "Event": Event,
         "stream": on_stream,
         "current_stream": lambda *args: _streams[-1],
         "graph_pool_handle": new_pool,

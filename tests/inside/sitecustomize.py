@@ -1,5 +1,9 @@
 """With this folder on PYTHONPATH, every process of a server runs on the simulated GPU."""
 
+import contextlib
+import os
+from types import SimpleNamespace
+
 import wrapt
 
 
@@ -10,3 +14,11 @@ def simulate(sglang):
     simulated_gpu.install()
     if sglang.__version__.startswith("0.4."):
         simulated_gpu.install_kernel_libraries()
+
+
+@wrapt.when_imported("sglang.srt.distributed.parallel_state")
+def simulate_peers(state):
+    """Gives the only rank the custom all-reduce that it would have with peer GPUs."""
+    if os.environ.get("SIMULATED_GPU_HAS_PEERS"):
+        communicator = SimpleNamespace(capture=contextlib.nullcontext, disabled=True)
+        state.GroupCoordinator.ca_comm = property(lambda _: communicator, lambda *_: None)

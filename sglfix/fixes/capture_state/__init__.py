@@ -1,12 +1,13 @@
 """Keeps torch from compiling inside a CUDA graph capture. See patches/capture-state.toml."""
 
-from sglfix.fixes.capture_state import checks, guard
+from sglfix.fixes.capture_state import checks, guard, moe_scale
 from sglfix.fixes.site import Patch
 
 PATCHES: dict[str, Patch] = {
     "deepseek-attention": checks.answer_no_when_compiled,
     "expert-recorder": checks.answer_yes_when_compiled,
     "ernie-moe": checks.answer_yes_when_compiled,
+    "moe-scale": moe_scale.restore_routed_scale,
     "patch-model": checks.track_compiled_passes,
     "capture-begin": guard.hold_compiler_from_begin,
     "capture-end": guard.release_compiler_at_end,

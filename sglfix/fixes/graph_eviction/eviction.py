@@ -55,7 +55,8 @@ def evicted(site: Site, runner: Any, inputs: Iterable[tuple[str, Any]]) -> Itera
     graphs = getattr(backend, "_graphs", {}) if backend else runner.graphs
     # Under custom all-reduce, peer ranks hold IPC mappings of the pool, and freeing mapped memory
     # is undefined. One graph keeps the pool alive, and the recapture refills its blocks.
-    peers_map_the_pool = runner.model_runner.tp_group.ca_comm is not None
+    groups: Any = site.module_of("capture-stream")
+    peers_map_the_pool = groups.get_tp_group().ca_comm is not None
     anchor = graphs.popitem() if peers_map_the_pool and graphs else None
     if backend:
         backend.cleanup()

@@ -6,10 +6,15 @@ from typing import Any
 from sglfix.fixes.graph_eviction.eviction import evicted
 from sglfix.fixes.site import Function, Site
 
+_RUNNER_ATTRIBUTES = ("decode_cuda_graph_runner", "graph_runner")
+
 
 def evict_before_new_runner(site: Site) -> None:
     def wrap(build_runner: Function) -> Function:
         def evicting(model_runner: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_draft_being_updated(model_runner):
+                site.acted("draft recaptures skipped")
+                return None
             if not _has_captured(_graph_runner(model_runner)):
                 return build_runner(model_runner, *args, **kwargs)
             with evicted(site, _graph_runner(model_runner), _shared_inputs(site)):
@@ -21,8 +26,17 @@ def evict_before_new_runner(site: Site) -> None:
 
 
 def _graph_runner(model_runner: Any) -> Any:
-    attributes = vars(model_runner)
-    return attributes.get("decode_cuda_graph_runner") or attributes.get("graph_runner")
+    return next(filter(None, map(vars(model_runner).get, _RUNNER_ATTRIBUTES)), None)
+
+
+def _is_draft_being_updated(model_runner: Any) -> bool:
+    """These drafts' graphs belong to their worker. Building a runner for one kills the server."""
+    algorithm = model_runner.spec_algorithm
+    return bool(
+        model_runner.is_draft_worker
+        and (algorithm.is_eagle() or algorithm.is_standalone())
+        and any(name in vars(model_runner) for name in _RUNNER_ATTRIBUTES)
+    )
 
 
 def _has_captured(runner: Any) -> bool:

@@ -1,0 +1,142 @@
+"""Drives single layers of the real SGLang on the simulated GPU, and prints the outcome as JSON."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import sglang  # Starts the simulator.
+import simulated_gpu
+import torch
+
+import sglfix
+
+
+def warm_up_and_capture(forward):
+    forward()
+    forward()
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        return forward()
+
+
+def branches_on_capture():
+    """Compiled code with the fault, at a site that sglfix does not know."""
+
+    def only_in_capture(x):
+        return x * 2
+
+    @torch.compile
+    def forward(x):
+        x = x + 1
+        return only_in_capture(x) if torch.cuda.is_current_stream_capturing() else x
+
+    return lambda: forward(torch.ones(1))
+
+
+def draft_runner():
+    from sglang.srt.speculative.eagle_draft_cuda_graph_runner import EAGLEDraftCudaGraphRunner
+
+    forward = branches_on_capture()
+    forward()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    return EAGLEDraftCudaGraphRunner._capture_graph(None, graph, None, stream, forward).item()
+
+
+def compiles_again_after_capture():
+    def fail():
+        if torch.cuda.is_current_stream_capturing():
+            raise MemoryError
+
+    try:
+        warm_up_and_capture(fail)
+    except MemoryError:
+        torch.compile(lambda x: x + 1)(torch.ones(1))
+
+
+def capture_begun_in_compiled_code():
+    graph = torch.cuda.CUDAGraph()
+
+    @torch.compile
+    def forward(x):
+        graph.capture_begin()
+        graph.capture_end()
+        return x + 1
+
+    return forward(torch.ones(1)).item()
+
+
+def use_default_server_args(model):
+    from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
+
+    set_global_server_args_for_scheduler(ServerArgs(model_path=model, device="cpu"))
+
+
+def ernie(model):
+    from sglang.srt import distributed
+    from sglang.srt.model_executor.cuda_graph_runner import patch_model
+    from sglang.srt.models.ernie45_moe_vl import Ernie4_5_VLMoeMoE
+
+    use_default_server_args(model)
+    store = f"file://{model}/../rendezvous-{torch.seed()}"
+    distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+    distributed.initialize_model_parallel()
+    config = SimpleNamespace(
+        hidden_size=16,
+        moe_num_experts=[4, 4],
+        moe_intermediate_size=[8, 8],
+        moe_k=2,
+        moe_layer_start_index=[0, 0],
+        moe_layer_end_index=[0, 0],
+        num_hidden_layers=1,
+    )
+    layer = Ernie4_5_VLMoeMoE(config, layer_id=0).requires_grad_(False)
+    for parameter in layer.parameters():
+        parameter.normal_()
+    x = torch.randn(1, 16)
+    is_image, is_text = torch.ones(1, 1).bool(), torch.zeros(1, 1).bool()
+    as_text = layer(x.clone(), is_text)
+    with patch_model(layer, True, 1, distributed.get_tp_group()) as forward:
+        captured = warm_up_and_capture(lambda: forward(x.clone(), is_text))
+    return {
+        "captured_text_path": torch.allclose(captured, as_text, atol=1e-3),
+        "images_still_differ": not torch.allclose(layer(x.clone(), is_image), as_text, atol=1e-3),
+    }
+
+
+def moe_scale():
+    """How many times the unscaled experts' output the compiled MoE layer gives."""
+    from sglang.srt.layers.moe import MoeRunnerConfig
+    from sglang.srt.layers.moe.fused_moe_native import moe_forward_native
+    from sglang.srt.layers.moe.token_dispatcher import StandardDispatchOutput
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    if sglang.__version__ == "0.5.12":
+        use_default_server_args("dummy")
+    layer = torch.nn.Module()
+    layer.num_experts = 4
+    layer.w13_weight, layer.w2_weight = torch.randn(4, 16, 8), torch.randn(4, 8, 8)
+    layer.moe_runner_config = MoeRunnerConfig(routed_scaling_factor=2.5)
+    method = layer.quant_method = UnquantizedFusedMoEMethod()
+    method.create_moe_runner(layer, layer.moe_runner_config)
+    method.enter_torch_compile(num_tokens=1)
+    x = torch.randn(1, 8)
+    routing = StandardTopKOutput(torch.tensor([[0.7, 0.3]]), torch.tensor([[1, 3]]), None)
+    unscaled = moe_forward_native(layer, x, routing, layer.moe_runner_config)
+
+    def ratio():
+        output = method.apply(layer, StandardDispatchOutput(x, None, routing)).hidden_states
+        return round((output.norm() / unscaled.norm()).item(), 3)
+
+    ratios = {"cpu": ratio()}
+    simulated_gpu.driver.claims_tensors = True
+    ratios["triton"] = ratio()
+    method.use_flashinfer_cutlass = True
+    method.forward_cuda = lambda *args, **kwargs: SimpleNamespace(hidden_states=unscaled * 7)
+    return ratios | {"other kernel, which gives 7": ratio()}
+
+
+if __name__ == "__main__":
+    original = torch.cuda.graphs.is_current_stream_capturing
+    result = globals()[sys.argv[1]](*sys.argv[2:])
+    untouched = torch.cuda.is_current_stream_capturing is original
+    print(json.dumps({"result": result, "driver_check_untouched": untouched, **sglfix.status()}))

@@ -1,0 +1,130 @@
+"""Runs Python, real SGLang and simulated-GPU servers in child processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+from packaging.version import Version
+
+from sglfix.matrix.catalog import load_catalog
+from tools import ROOT
+from tools.environments import NEWEST, python_for
+from tools.releases import source_of
+from tools.server import FIXED, PLAIN_ARGUMENTS, Server, clean_environ
+
+INSIDE = ROOT / "tests" / "inside"
+LIGHTEST = "0.4.6.post4"
+"""The release that imports soonest, for tests that are about sglfix's runtime."""
+_BASES = {"0.5.18": NEWEST, "0.5.0": "0.5.12", "0.4.3": LIGHTEST}
+
+
+def run(*command, check=True, cwd="/", **environ):
+    result = subprocess.run(
+        list(map(str, command)),
+        env=clean_environ(**environ),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def run_code(python, code, **options):
+    return run(python, "-c", textwrap.dedent(code), **options)
+
+
+def sglfix(*arguments, **options):
+    return run(sys.executable, "-m", "sglfix", *arguments, **options)
+
+
+def last_json(result):
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def summaries(text):
+    return [line for line in text.splitlines() if "[sglfix]" in line and " on SGLang " in line]
+
+
+def copy_of_targets(release, folder):
+    """A site with every file that the matrix reads, to change at will."""
+    modules = {
+        location.split(":")[0].replace(".", "/") + ".py"
+        for fix in load_catalog().values()
+        for target in (*fix["defects"].values(), *fix["hooks"].values())
+        for location in target["at"]
+    }
+    for name in ("sglang/__init__.py", *modules):
+        if (source := source_of(release) / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, folder / name)
+    return folder
+
+
+def replace_in(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def cpu_evidence(fix, defect):
+    """The releases that the matrix says ran on a CPU. Taking them from it keeps that true."""
+    return load_catalog()[fix]["defects"][defect]["cpu"]
+
+
+class SimulatedGpu:
+    """One release on the simulated GPU, over the libraries of the nearest built environment."""
+
+    def __init__(self, release, folder, **environ):
+        self.release, self.folder = Version(release), folder
+        base = next(base for first, base in _BASES.items() if self.release >= Version(first))
+        folders = [INSIDE, *([] if base == release else [source_of(release)])]
+        self.python = python_for(base)
+        self.journal = folder / "journal.jsonl"
+        self.journal.touch()
+        self.environ = {
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
+            "SIMULATED_GPU_JOURNAL": str(self.journal),
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",
+            **environ,
+        }
+
+    @contextmanager
+    def serving(self, model, batch_sizes, *arguments):
+        graphs = [f"--cuda-graph-max-bs={batch_sizes}"]
+        if self.release >= Version("0.5.14"):
+            graphs = [f"--cuda-graph-max-bs-decode={batch_sizes}", "--disable-prefill-cuda-graph"]
+        elif self.release >= Version("0.5.10"):
+            graphs.append("--disable-piecewise-cuda-graph")
+        command = [self.python, *FIXED, f"--model-path={model}", *PLAIN_ARGUMENTS, *graphs]
+        command += ["--device=cuda", "--disable-overlap-schedule", *arguments]
+        with Server(command, self.folder / "server.log", **self.environ) as server:
+            server.wait_until_ready()
+            yield server
+
+    def scenario(self, *arguments):
+        return last_json(run(self.python, INSIDE / "scenarios.py", *arguments, **self.environ))
+
+    def take_events(self):
+        events = [json.loads(line) for line in self.journal.read_text().splitlines()]
+        self.journal.write_text("")
+        return events
+
+
+def of_kind(events, kind):
+    return [event for event in events if event["event"] == kind]
+
+
+def family(python, *arguments, **environ):
+    """Runs a program that calls `family.descend`, and returns each process's report."""
+    programs = str(ROOT / "tests" / "programs")
+    environ["PYTHONPATH"] = os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), programs]))
+    result = run(python, *arguments, **environ)
+    reports = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+    return reports, result.stderr

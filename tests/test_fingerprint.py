@@ -1,0 +1,56 @@
+import ast
+
+import pytest
+import uv
+from hypothesis import given
+from hypothesis import strategies as st
+from support import run, run_code
+
+from sglfix.matrix.fingerprint import fingerprint
+from tools import ROOT
+from tools.releases import source_of
+
+expressions = st.recursive(
+    st.sampled_from(["a", "b", "0", "1", "1.0", "True", "None", "'a'", "b'a'", "[]", "f'{a}b'"]),
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(["({} + {})", "({} or {})", "g({}, k={})", "a[{}:{}]", "{{**{}, 1: {}}}"]),
+        inner,
+        inner,
+    ),
+    max_leaves=4,
+)
+
+
+def of(source):
+    return fingerprint(ast.parse(source))
+
+
+@given(expressions, expressions)
+def test_fingerprints_are_equal_only_for_equal_code(first, second):
+    assert (of(f"x = {first}") == of(f"x = {second}")) == (first == second)
+
+
+@given(expressions)
+def test_layout_comments_and_docstrings_do_not_count(expression):
+    plain = f"def f(a, b):\n    del a, b\n    return {expression}"
+    fussy = f'def f(\n\ta,  # why\n\tb,\n):\n\t"""Doc."""\n\tdel (a, b)\n\treturn (\n{expression})'
+    assert of(plain) == of(fussy) == of(fussy.replace("\n", "\r\n").replace("'", '"'))
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13"])
+def test_every_python_gives_the_matrix_answer(version):
+    found = run(uv.find_uv_bin(), "python", "find", version, check=False, PYENV_VERSION=version)
+    if found.returncode:
+        pytest.skip(f"Python {version} is not installed")
+    code = f"""
+        import pathlib, sys
+        from sglfix.matrix.catalog import load_catalog
+        from sglfix.matrix.decide import Survey
+        from sglfix.matrix.install import find_install
+        assert "%d.%d" % sys.version_info[:2] == "{version}"
+        for site in map(pathlib.Path, {[str(source_of(r)) for r in ("0.4.6", "0.5.12", "1.0.1")]}):
+            for fix in load_catalog().values():
+                print(site.name in Survey(fix, find_install(site)).releases)
+    """
+    assert set(run_code(found.stdout.strip(), code, cwd=ROOT).stdout.split()) == {"True"}

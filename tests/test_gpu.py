@@ -1,0 +1,68 @@
+"""Real servers on a real GPU, stock beside sglfix, with the SGLang installed for this Python."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from benchmarks.__main__ import run
+from sglfix.matrix.catalog import load_catalog
+from sglfix.matrix.decide import decide
+from sglfix.matrix.install import NoSGLangError, find_install
+
+pytestmark = pytest.mark.gpu
+# bf16 rounds a logit near 10 to a multiple of 0.06, and compiled kernels round in other places.
+LOGPROB_TOLERANCE = 0.1
+
+
+def measured(scenario, fix, defect, folder):
+    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
+        pytest.skip("no NVIDIA GPU")
+    try:
+        defects = decide(load_catalog()[fix], find_install()).defects
+    except NoSGLangError as error:
+        pytest.skip(str(error))
+    if defect not in defects:
+        pytest.skip(f"this SGLang does not have the defect {defect}")
+    return run(scenario, folder)
+
+
+def test_capture_state(tmp_path):
+    result = measured("capture-state", "capture-state", "moe-scale", tmp_path)
+    assert result["stock_dies_in_capture"]
+    assert result["stock_no_recorder"]["largest_logprob_gap"] > 3 * LOGPROB_TOLERANCE
+    assert result["sglfix"]["same_tokens"]
+    assert result["sglfix"]["distinct_tokens"] > 200
+    assert result["sglfix"]["largest_logprob_gap"] < LOGPROB_TOLERANCE
+    assert result["expert_counts"]["sglfix"] == result["expert_counts"]["uncompiled"]
+    assert sum(result["expert_counts"]["sglfix"]) >= 4 * (16 + 63) * 4
+
+
+def test_hidden_states(tmp_path):
+    result = measured("hidden-states", "graph-eviction", "hidden-states", tmp_path)
+    stock, fixed = result["stock"], result["sglfix"]
+    assert stock["growth_mib"] > 1000
+    assert stock["in_flight"]["kv_cache_logprob_gap"] > 0
+    assert fixed["growth_mib"] <= 100
+    assert result["same_tokens"]
+    assert result["same_hidden_states"]
+    assert result["replies_with_hidden_states"] == 100
+    assert result["actions"]["evictions"] == 1
+    assert fixed["in_flight"]["overlapped"]
+    assert fixed["in_flight"]["same_tokens"]
+    assert fixed["in_flight"]["largest_logprob_gap"] < LOGPROB_TOLERANCE
+    assert fixed["in_flight"]["kv_cache_logprob_gap"] == 0
+
+
+def test_weight_updates(tmp_path):
+    result = measured("weight-updates", "graph-eviction", "weight-updates", tmp_path)
+    stock, fixed, with_draft = result["stock"], result["sglfix"], result["sglfix_with_draft"]
+    assert stock["growth_mib_each"] > 20
+    assert stock["kv_cache_logprob_gap"] > 0
+    assert result["stock_with_draft_dies"]
+    assert fixed["kv_cache_logprob_gap"] == 0
+    first, second = stock["served"][:2]
+    assert first != second
+    for server in (fixed, with_draft):
+        assert server["growth_mib_each"] <= 2
+        assert server["served"] == [first, second] * (server["updates"] // 2) + [first]

@@ -1,0 +1,71 @@
+import string
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglfix.settings import read_settings
+
+FIXES = ["capture-state", "graph-eviction"]
+NAMES = ["SGLFIX_ENABLE", "SGLFIX_STRICT", "SGLFIX_CAPTURE_STATE", "SGLFIX_GRAPH_EVICTION"]
+MEANINGS = {
+    "auto": "auto",
+    **dict.fromkeys(["on", "1", "true", "yes"], "on"),
+    **dict.fromkeys(["off", "0", "false", "no"], "off"),
+}
+
+
+def read(**environ):
+    return read_settings(environ, FIXES)
+
+
+def test_defaults():
+    assert read(PATH="/bin") == (True, False, dict.fromkeys(FIXES, "auto"), [])
+
+
+@given(
+    word=st.sampled_from(list(MEANINGS)),
+    case=st.sampled_from([str.lower, str.upper, str.title]),
+    form=st.sampled_from(["{}", " {} ", "{}\r", '"{}"\r\n', "'{}'", "\x1b[1m{}\x1b[0m", "{}\xa0"]),
+    name=st.sampled_from(["SGLFIX_CAPTURE_STATE", "sglfix_capture_state", "SGLFIX_CAPTURE-STATE"]),
+)
+def test_a_toggle_reads_the_same_however_it_is_typed(word, case, form, name):
+    settings = read(**{name: form.format(case(word))})
+    assert settings.toggles == {"capture-state": MEANINGS[word], "graph-eviction": "auto"}
+    assert settings.mistakes == []
+
+
+@given(st.sampled_from(NAMES), st.integers(7, 12), st.sampled_from(["", *string.digits]))
+def test_a_misspelt_name_is_reported_with_the_right_one(name, position, typo):
+    misspelt = name[:position] + typo + name[position + 1 :]
+    (mistake,) = read(**{misspelt: "hunter2"}).mistakes
+    assert misspelt in mistake
+    assert f"Did you mean {name}?" in mistake
+    assert "hunter2" not in mistake
+
+
+@pytest.mark.parametrize(("value", "nearest"), [("of", "off"), ("atuo", "auto"), ("ture", "true")])
+def test_a_misspelt_value_is_reported_with_the_nearest(value, nearest):
+    settings = read(SGLFIX_GRAPH_EVICTION=value)
+    assert settings.toggles["graph-eviction"] == "auto"
+    (mistake,) = settings.mistakes
+    assert f"SGLFIX_GRAPH_EVICTION={value!r}" in mistake
+    assert f"Did you mean {nearest!r}?" in mistake
+
+
+@given(st.sampled_from(NAMES), st.text(), st.integers(1, 2000))
+def test_any_value_gives_at_most_one_short_printable_line(name, text, repeats):
+    mistakes = read(**{name: text * repeats}).mistakes
+    assert len(mistakes) <= 1
+    assert all(mistake.isprintable() and len(mistake) < 300 for mistake in mistakes)
+
+
+def test_the_kill_switch_beats_everything():
+    settings = read(SGLFIX_ENABLE="0", SGLFIX_STRICT="1", SGLFIX_TYPO="1")
+    assert (settings.enabled, settings.strict, settings.mistakes) == (False, False, [])
+
+
+def test_a_mistyped_kill_switch_leaves_sglang_alone_and_says_so():
+    settings = read(SGLFIX_ENABLE="flase")
+    assert not settings.enabled
+    assert "'false'" in settings.mistakes[0]
