@@ -79,7 +79,8 @@ def test_a_ray_actor(first_line, environ, patched):
             "local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20,
             _node_ip_address="127.0.0.1",
         )
-        report = ray.get(Actor.remote().report.remote())
+        actor = Actor.remote()
+        report = ray.get(actor.report.remote())
         ray.shutdown()
         print(json.dumps(report))
     """

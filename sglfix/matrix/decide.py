@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from sglfix.matrix.catalog import Fix, Target, load_catalog
-from sglfix.matrix.install import CLEAN, UNREADABLE, Found, Install
+from sglfix.matrix.install import CLEAN, NOT_IN_MODULE, UNREADABLE, Install
 from sglfix.settings import ENABLE, Settings, toggle_variable
 
 State = Literal["apply", "not-needed", "unverified", "unsupported", "off"]
@@ -77,28 +77,34 @@ class Survey:
     def __init__(self, fix: Fix, install: Install) -> None:
         self.fix, self.install = fix, install
         self.targets = {**fix["defects"], **fix["hooks"]}
-        self.found: dict[str, Found] = {
+        results = {
             name: found for name, target in self.targets.items() if (found := install.find(target))
         }
-        self.shapes = {name: found.shape for name, found in self.found.items()}
-        # A target may be absent by right. It counts as missing if the nearest release has it.
-        nearest = min(
-            reversed(fix["variants"]),
-            key=lambda variant: sum(
-                variant["shapes"].get(name) != self.shapes.get(name) for name in self.targets
-            ),
-            default=None,
-        )
-        expected = nearest["shapes"] if nearest else {}
-        self.missing = {
+        self.shapes = {name: found.shape for name, found in results.items()}
+        self.found = {name: each for name, each in results.items() if each.shape != NOT_IN_MODULE}
+        # A target may be absent by right. It counts as missing if a nearest release has it.
+        distances = [self._distance(variant["shapes"]) for variant in fix["variants"]]
+        self.missing: set[str] = set()
+        self.releases: list[str] = []
+        for variant, distance in zip(fix["variants"], distances, strict=True):
+            if distance == 0:
+                self.releases = variant["releases"]
+            if distance == min(distances):
+                self.missing |= self._missing_from(variant["shapes"])
+
+    def _distance(self, shapes: dict[str, str]) -> int:
+        return sum(shapes.get(name) != self.shapes.get(name) for name in self.targets)
+
+    def _missing_from(self, expected: dict[str, str]) -> set[str]:
+        return {
             name
             for name, shape in expected.items()
-            if name not in self.shapes or self.shapes[name] == CLEAN != shape
+            if shape not in (NOT_IN_MODULE, self.shapes.get(name))
+            and (name not in self.found or self.shapes[name] == CLEAN)
         }
-        self.releases = nearest["releases"] if nearest and nearest["shapes"] == self.shapes else []
 
     def has_marker(self, name: str) -> bool:
-        return self.shapes.get(name, CLEAN) != CLEAN
+        return name in self.found and self.shapes[name] != CLEAN
 
     def is_listed(self, name: str, verdict: Verdict) -> bool:
         return self.shapes.get(name) in self.targets[name].get(verdict, [])

@@ -13,6 +13,7 @@ from sglfix.matrix.fingerprint import fingerprint, names_in
 CLEAN = "clean"
 """The shape of a function that lacks its target's marker or feature, whatever else it holds."""
 
+NOT_IN_MODULE = "not-in-module"
 UNREADABLE = "unreadable"
 
 
@@ -37,14 +38,18 @@ class Install:
         return next((each.version for each in found), None)
 
     def find(self, target: Target) -> Found | None:
-        """The target at the first of its locations that exists."""
+        """The target at the first of its locations that exists. None if no module of them does."""
+        closest = None
         for location in target["at"]:
             module_name, qualname = location.split(":")
             try:
                 module = self._module(module_name)
             except (OSError, SyntaxError, ValueError):
                 return Found(location, UNREADABLE, [])
-            if module is None or (node := _definition(module[1], qualname)) is None:
+            if module is None:
+                continue
+            if (node := _definition(module[1], qualname)) is None:
+                closest = Found(location, NOT_IN_MODULE, [])
                 continue
             names = names_in(node)
             lacks = [name for name in target.get("needs", []) if name not in names]
@@ -53,7 +58,7 @@ class Install:
             return Found(
                 location, fingerprint(node) if has_marker and has_feature else CLEAN, lacks
             )
-        return None
+        return closest
 
     def forget_source(self) -> None:
         self._modules.clear()
