@@ -1,5 +1,6 @@
 """Real servers on a real GPU, stock beside sglfix, with the SGLang installed for this Python."""
 
+import importlib.metadata
 import shutil
 import subprocess
 
@@ -7,8 +8,6 @@ import pytest
 
 from benchmarks.__main__ import run
 from sglfix.matrix.catalog import load_catalog
-from sglfix.matrix.decide import decide
-from sglfix.matrix.install import NoSGLangError, find_install
 
 pytestmark = pytest.mark.gpu
 # bf16 rounds a logit near 10 to a multiple of 0.06, and compiled kernels round in other places.
@@ -18,17 +17,16 @@ LOGPROB_TOLERANCE = 0.1
 def measured(scenario, fix, defect, folder):
     if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
         pytest.skip("no NVIDIA GPU")
-    try:
-        defects = decide(load_catalog()[fix], find_install()).defects
-    except NoSGLangError as error:
-        pytest.skip(str(error))
-    if defect not in defects:
-        pytest.skip(f"this SGLang does not have the defect {defect}")
+    releases = load_catalog()[fix]["defects"][defect]["gpu"]
+    if not any(
+        each.version in releases for each in importlib.metadata.distributions(name="sglang")
+    ):
+        pytest.skip(f"needs SGLang {' or '.join(releases)}")
     return run(scenario, folder)
 
 
 def test_capture_state(tmp_path):
-    result = measured("capture-state", "capture-state", "moe-scale", tmp_path)
+    result = measured("capture-state", "capture-state", "expert-recorder", tmp_path)
     assert result["stock_dies_in_capture"]
     assert result["stock_no_recorder"]["largest_logprob_gap"] > 3 * LOGPROB_TOLERANCE
     assert result["sglfix"]["same_tokens"]
@@ -63,6 +61,8 @@ def test_weight_updates(tmp_path):
     assert fixed["kv_cache_logprob_gap"] == 0
     first, second = stock["served"][:2]
     assert first != second
+    assert fixed["growth_mib_each"] <= 2
     for server in (fixed, with_draft):
-        assert server["growth_mib_each"] <= 2
+        # Use swings by about 12 MiB between the two checkpoints, so peaks are compared.
+        assert max(server["memory_mib"][3:]) - max(server["memory_mib"][:3]) <= 2
         assert server["served"] == [first, second] * (server["updates"] // 2) + [first]

@@ -219,7 +219,12 @@ def install_kernel_libraries():
     torch.cuda.is_available = lambda: sys._getframe(1).f_globals["__name__"].startswith("sglang")
     os.environ["PATH"] = f"{Path(__file__).parent}{os.pathsep}{os.environ['PATH']}"  # nvidia-smi
     os.environ.update(SGLANG_IS_FLASHINFER_AVAILABLE="false", SGL_ENABLE_JIT_DEEPGEMM="0")
-    for name in ("", ".jit_kernels", ".jit.compiler", *(f".jit_kernels.{x}" for x in ("gemm", "runtime", "tuner"))):
+    for name in (
+        "",
+        ".jit_kernels",
+        ".jit.compiler",
+        *(f".jit_kernels.{x}" for x in ("gemm", "runtime", "tuner")),
+    ):
         sys.modules[f"deep_gemm{name}"] = MagicMock()
     sgl_kernel.rmsnorm = lambda values, *args: values.clone()
     for name in ("fused_add_rmsnorm", "silu_and_mul", "apply_rope_with_cos_sin_cache_inplace"):
