@@ -1,7 +1,6 @@
 """DeepSeek with the expert recorder: compiled on stock, compiled with sglfix, and uncompiled."""
 
 import gzip
-import importlib.metadata
 import json
 import secrets
 import statistics
@@ -9,17 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
-
-from benchmarks.gpu import Reply, ask, logprob_gap, prompt, start
+from benchmarks.gpu import Reply, ask, decode_speeds, logprob_gap, one_graph_only, prompt, start
 from tools.models import checkpoint
 from tools.server import FIXED, STOCK, Server, StartError
 
 _RECORDER = "--expert-distribution-recorder-mode=stat"
 _COMPILE = ("--enable-torch-compile", "--torch-compile-max-bs=1")
 _CAPTURE_ERROR = "operation not permitted when stream is capturing"
-_TIMED_ROUNDS = 9
-_TIMED_LENGTHS = (128, 1024)
 
 
 def measure(folder: Path) -> dict[str, Any]:
@@ -53,16 +48,12 @@ def serve(
     model: Path, name: str, launcher: tuple[str, ...], *arguments: str, **environ: str
 ) -> Server:
     folder = model.parent / name
-    if Version(importlib.metadata.version("sglang")) < Version("0.5.14"):
-        one_graph = ("--cuda-graph-max-bs=1", "--disable-piecewise-cuda-graph")
-    else:
-        one_graph = ("--cuda-graph-max-bs-decode=1", "--disable-prefill-cuda-graph")
     admin_key = secrets.token_hex()
     server = start(
         launcher,
         model,
         folder.with_suffix(".log"),
-        *one_graph,
+        *one_graph_only(),
         *arguments,
         f"--admin-api-key={admin_key}",
         SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR=str(folder),
@@ -118,18 +109,3 @@ def _expert_counts(folder: Path) -> list[int]:
     (dump,) = folder.glob("*.pt")
     counts: list[int] = torch.load(dump, map_location="cpu")["logical_count"].sum((0, 1)).tolist()
     return counts
-
-
-def decode_speeds(servers: dict[str, Server]) -> dict[int, dict[str, dict[str, float]]]:
-    speeds = {}
-    for length in _TIMED_LENGTHS:
-        rounds: dict[str, list[float]] = {name: [] for name in servers}
-        for seed in range(_TIMED_ROUNDS):
-            for name, server in servers.items():
-                reply = ask(server, prompt(length + seed, 16), length, logprobs=False)
-                rounds[name].append(length / reply.seconds)
-        speeds[length] = {
-            name: {"median": statistics.median(each), "min": min(each), "max": max(each)}
-            for name, each in rounds.items()
-        }
-    return speeds

@@ -1,6 +1,8 @@
 """What the GPU scenarios share. They use the SGLang that is installed for this Python."""
 
+import importlib.metadata
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -9,11 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+from packaging.version import Version
 
 from tools.server import PLAIN_ARGUMENTS, Server
 
 # Unlikely tokens, whose log-probabilities show any change in the last hidden state.
 _WATCHED_TOKENS = list(range(100, 116))
+_TIMED_ROUNDS = 9
+_TIMED_LENGTHS = (128, 1024)
 
 
 class Reply(NamedTuple):
@@ -28,6 +33,12 @@ def start(
 ) -> Server:
     command = [sys.executable, *launcher, f"--model-path={model}", *PLAIN_ARGUMENTS, *arguments]
     return Server(command, log, **environ)
+
+
+def one_graph_only() -> tuple[str, str]:
+    if Version(importlib.metadata.version("sglang")) < Version("0.5.14"):
+        return "--cuda-graph-max-bs=1", "--disable-piecewise-cuda-graph"
+    return "--cuda-graph-max-bs-decode=1", "--disable-prefill-cuda-graph"
 
 
 def prompt(seed: int, length: int) -> list[int]:
@@ -54,6 +65,21 @@ def flush_cache(server: Server) -> None:
 
 def logprob_gap(first: Reply, second: Reply) -> float:
     return max(abs(a - b) for a, b in zip(first.logprobs, second.logprobs, strict=True))
+
+
+def decode_speeds(servers: dict[str, Server]) -> dict[int, dict[str, dict[str, float]]]:
+    speeds = {}
+    for length in _TIMED_LENGTHS:
+        rounds: dict[str, list[float]] = {name: [] for name in servers}
+        for seed in range(_TIMED_ROUNDS):
+            for name, server in servers.items():
+                reply = ask(server, prompt(length + seed, 16), length, logprobs=False)
+                rounds[name].append(length / reply.seconds)
+        speeds[length] = {
+            name: {"median": statistics.median(each), "min": min(each), "max": max(each)}
+            for name, each in rounds.items()
+        }
+    return speeds
 
 
 def gpu_memory_mib(server: Server) -> int:

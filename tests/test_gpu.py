@@ -3,18 +3,21 @@
 import importlib.metadata
 import shutil
 import subprocess
+import sys
 
 import pytest
+import support
 
 from benchmarks.__main__ import run
 from sglfix.matrix.catalog import load_catalog
+from tools import ROOT
 
 pytestmark = pytest.mark.gpu
 # bf16 rounds a logit near 10 to a multiple of 0.06, and compiled kernels round in other places.
 LOGPROB_TOLERANCE = 0.1
 
 
-def measured(scenario, fix, defect, folder):
+def require(fix, defect):
     if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
         pytest.skip("no NVIDIA GPU")
     releases = load_catalog()[fix]["defects"][defect]["gpu"]
@@ -22,6 +25,10 @@ def measured(scenario, fix, defect, folder):
         each.version in releases for each in importlib.metadata.distributions(name="sglang")
     ):
         pytest.skip(f"needs SGLang {' or '.join(releases)}")
+
+
+def measured(scenario, fix, defect, folder):
+    require(fix, defect)
     return run(scenario, folder)
 
 
@@ -66,3 +73,19 @@ def test_weight_updates(tmp_path):
         # Use swings by about 12 MiB between the two checkpoints, so peaks are compared.
         assert max(server["memory_mib"][3:]) - max(server["memory_mib"][:3]) <= 2
         assert server["served"] == [first, second] * (server["updates"] // 2) + [first]
+
+
+def test_deepgemm_warmup_misses_nothing_on_other_shapes(tmp_path):
+    require("deepgemm-warmup", "serial-sweep")
+    shapes = [
+        "GEMM_NT_F8F8BF16:2560:5120:1",
+        "GEMM_NT_F8F8BF16:4096:1408:1",
+        "GROUPED_GEMM_NT_F8F8BF16_CONTIG:3072:4096:8",
+        "GROUPED_GEMM_NT_F8F8BF16_MASKED:4096:1536:8",
+    ]
+    program = ROOT / "tests/programs/warm_up.py"
+    environ = {"SGLANG_DG_CACHE_DIR": str(tmp_path), "THEN_SWEEP": "1"}
+    outcome = support.last_json(support.run(sys.executable, program, *shapes, **environ))
+    assert outcome["actions"] == {"kernels compiled": outcome["kernels"], "shapes warmed": 4}
+    assert outcome["product_is_right"]
+    assert outcome["missed"] == []

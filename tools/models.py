@@ -70,6 +70,12 @@ _DEEPSEEK = _COMMON | {
         "original_max_position_embeddings": 4096,
     },
 }
+_BLOCK_FP8 = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 _TINY = {
     "hidden_size": 256,
     "intermediate_size": 128,
@@ -81,12 +87,19 @@ _TINY = {
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
     "deepseek": _DEEPSEEK,
+    "deepseek-fp8": _DEEPSEEK | {"quantization_config": _BLOCK_FP8},
     "tiny-llama": _LLAMA | _TINY,
     "tiny-deepseek": _DEEPSEEK | _TINY | {"moe_intermediate_size": 32, "q_lora_rank": 64},
 }
 _LAYER_GAIN = 0.3
 _WINNING_LOGIT = 12.0
 _ROUTING_MARK = 4.0
+
+
+def write_config(name: str, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    return folder
 
 
 def checkpoint(name: str, parent: Path, seed: int = 0, python: str | Path = sys.executable) -> Path:
@@ -125,10 +138,8 @@ def _write_checkpoint(name: str, folder: Path, seed: int) -> None:
     weights["model.embed_tokens.weight"] = embedding
     winner = embedding[torch.randperm(vocabulary)] * (_WINNING_LOGIT / hidden)
     weights["lm_head.weight"] = winner + torch.randn(vocabulary, hidden) / hidden**0.5
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
     tensors = {key: weight.bfloat16().cpu() for key, weight in weights.items()}
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors, write_config(name, folder) / "model.safetensors")
 
 
 def _layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

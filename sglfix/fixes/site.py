@@ -15,6 +15,9 @@ class Site(Protocol):
     def acted(self, action: str, /) -> None:
         """Counts one action for `sglfix status`. Not for every token, or for traced code."""
 
+    def say(self, message: str, /) -> None:
+        """Tells the operator."""
+
     def module_of(self, target: str, /) -> ModuleType | None:
         """The module of another target of this fix, if this install has it and has loaded it."""
 

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from sglfix.fixes.site import Function
+from sglfix.runtime.messages import say
 
 _ABSENT = object()
 
@@ -42,6 +43,9 @@ class TargetSite:
     edits: list[Edit]
     acted: Callable[[str], None]
     module_of: Callable[[str], ModuleType | None]
+
+    def say(self, message: str) -> None:
+        say(message)
 
     def wrap(self, make_wrapper: Callable[[Function], Function]) -> None:
         owner, name, original = self._resolve()

@@ -1,7 +1,10 @@
 """Drives single layers of the real SGLang on the simulated GPU, and prints the outcome as JSON."""
 
 import json
+import os
 import sys
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import sglang  # Starts the simulator.
@@ -70,15 +73,45 @@ def use_default_server_args(model):
     set_global_server_args_for_scheduler(ServerArgs(model_path=model, device="cpu"))
 
 
-def ernie(model):
+def become_a_worker(model):
     from sglang.srt import distributed
-    from sglang.srt.model_executor.cuda_graph_runner import patch_model
-    from sglang.srt.models.ernie45_moe_vl import Ernie4_5_VLMoeMoE
 
     use_default_server_args(model)
     store = f"file://{model}/../rendezvous-{torch.seed()}"
     distributed.init_distributed_environment(1, 0, store, 0, "gloo")
     distributed.initialize_model_parallel()
+    return distributed
+
+
+def build_fp8_model(model):
+    import deep_gemm
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers import deep_gemm_wrapper
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+    from sglang.srt.model_loader import loader
+
+    become_a_worker(model)
+    warmup = deep_gemm_wrapper.compile_utils
+    deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM, warmup.deep_gemm = True, deep_gemm
+    warmup._BUILTIN_M_LIST = list(range(1, 513))
+    fp8 = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+    loader._initialize_model(ModelConfig(model), LoadConfig(), fp8)
+    log, deadline = Path(os.environ["NVCC_LOG"]), time.monotonic() + 60
+    while not (compiled_early := bool(log.read_text())) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    dense = warmup.DeepGemmKernelType.GEMM_NT_F8F8BF16
+    for n, k in ((768, 256), (256, 256), (256, 128)):
+        warmup._maybe_compile_deep_gemm_one_type_all(dense, n, k, 1)
+    moved = os.environ["DG_JIT_CACHE_DIR"] != os.environ["SGLANG_DG_CACHE_DIR"]
+    return {"compiled_before_first_use": compiled_early, "cache_moved": moved}
+
+
+def ernie(model):
+    from sglang.srt.model_executor.cuda_graph_runner import patch_model
+    from sglang.srt.models.ernie45_moe_vl import Ernie4_5_VLMoeMoE
+
+    distributed = become_a_worker(model)
     config = SimpleNamespace(
         hidden_size=16,
         moe_num_experts=[4, 4],

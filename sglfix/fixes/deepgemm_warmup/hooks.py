@@ -1,0 +1,87 @@
+"""Where the warm-up joins SGLang. Whatever goes wrong here, SGLang's own sweep takes over."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sglfix.fixes.deepgemm_warmup.batch import Batch
+from sglfix.fixes.deepgemm_warmup.kernel_cache import KernelCache
+from sglfix.fixes.deepgemm_warmup.stock import Shape, Stock
+from sglfix.fixes.site import Function, Site
+
+_CACHE_VARIABLE = "DG_JIT_CACHE_DIR"
+
+_stock: Stock
+_started: dict[Shape, Batch] = {}
+_gave_up = False
+
+
+def replace_sweep(site: Site) -> None:
+    def wrap(full_sweep: Function) -> Function:
+        global _stock
+        _stock = Stock(site.module, full_sweep)
+
+        def sweep(kernel_type: Any, n: int, k: int, num_groups: int, m_list: list[int]) -> None:
+            shape = Shape(kernel_type, n, k, num_groups)
+            if _gave_up or not _warm_up(site, shape, m_list):
+                site.acted("stock sweeps")
+                full_sweep(*shape, m_list)
+
+        return sweep
+
+    site.wrap(wrap)
+
+
+def start_when_shapes_are_known(site: Site) -> None:
+    """Once the model is built, so that kernels compile while its weights load."""
+
+    def wrap(build_model: Function) -> Function:
+        def build(*args: Any, **kwargs: Any) -> Any:
+            model = build_model(*args, **kwargs)
+            try:
+                if site.module_of("serial-sweep") and (shapes := _stock.dense_shapes(model)):
+                    _make_cache_writable(site)
+                    if shapes := _stock.still_to_warm(shapes):
+                        batch = Batch(_stock, _cache(), shapes, _stock.m_list(), site.acted)
+                        _started.update(dict.fromkeys(shapes, batch))
+            except Exception as error:
+                _give_up(site, error)
+            return model
+
+        return build
+
+    site.wrap(wrap)
+
+
+def _warm_up(site: Site, shape: Shape, m_list: list[int]) -> bool:
+    try:
+        batch = _started.pop(shape, None)
+        if batch is None or not batch.still_holds_for(m_list):
+            batch = Batch(_stock, _cache(), [shape], m_list, site.acted)
+        batch.finish()
+    except Exception as error:
+        _give_up(site, error)
+        return False
+    return True
+
+
+def _give_up(site: Site, error: Exception) -> None:
+    global _gave_up
+    if not _gave_up:
+        site.say(f"deepgemm-warmup leaves the warm-up to SGLang, which takes minutes: {error}")
+    _gave_up = True
+
+
+def _cache() -> KernelCache:
+    return KernelCache(Path(os.environ[_CACHE_VARIABLE]).absolute())
+
+
+def _make_cache_writable(site: Site) -> None:
+    """DeepGEMM reads the variable at its first kernel, and dies if it cannot write there."""
+    cache = _cache()
+    if problem := cache.why_unwritable():
+        os.environ[_CACHE_VARIABLE] = str(cache.writable_copy().root)
+        site.say(
+            f"DeepGEMM's cache is not writable ({problem}), so new kernels go to "
+            f"{os.environ[_CACHE_VARIABLE]}. Set SGLANG_DG_CACHE_DIR to keep them elsewhere."
+        )

@@ -1,0 +1,119 @@
+"""DeepGEMM's cache of compiled kernels, which other servers may be reading and writing too."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import stat
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+SOURCE, CUBIN = "kernel.cu", "kernel.cubin"
+
+_SPACE_NEEDED = 64 << 20
+# A 64-bit ELF header: the magic, then the offset, entry size and count of its two tables.
+_ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
+
+
+class Plan(NamedTuple):
+    sizes: list[list[int]]
+    """For each shape, Ms that together reach every kernel."""
+    digests: dict[str, str]
+    """Each kernel's entry in the cache, and the hash of its cubin."""
+
+
+class KernelCache:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._entries, self._plans = root / "cache", root / "sglfix"
+
+    def names(self) -> set[str]:
+        return {entry.name for entry in self._entries.glob("*")}
+
+    def digest(self, name: str) -> str | None:
+        """None if the entry is absent, or was cut short by a kill or a full disk."""
+        try:
+            cubin = (self._entries / name / CUBIN).read_bytes()
+            magic, segments_at, sections_at, *tables = _ELF_HEADER.unpack_from(cubin)
+        except (OSError, struct.error):
+            return None
+        end = max(segments_at + tables[0] * tables[1], sections_at + tables[2] * tables[3])
+        if magic != b"\x7fELF" or end > len(cubin) or not (self._entries / name / SOURCE).exists():
+            return None
+        return hashlib.sha256(cubin).hexdigest()
+
+    def add(self, entry: Path) -> None:
+        """Copies an entry in. A reader sees each file whole, or not at all."""
+        target = self._entries / entry.name
+        self._entries.mkdir(parents=True, exist_ok=True)
+        with self._staging() as staging:
+            staged = Path(shutil.copytree(entry, staging / "entry", copy_function=_copy_to_disk))
+            staged.chmod(stat.S_IMODE(self._entries.stat().st_mode))
+            try:
+                staged.rename(target)
+            except OSError:  # It is there already: damaged, or another server's.
+                for file in staged.iterdir():
+                    file.replace(target / file.name)
+
+    def read_plan(self, key: str) -> Plan | None:
+        try:
+            sizes, digests = json.loads((self._plans / f"{key}.json").read_bytes())
+            return Plan([list(map(int, each)) for each in sizes], dict(digests))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def write_plan(self, key: str, plan: Plan) -> None:
+        with self._staging() as staging:
+            (staging / "plan").write_text(json.dumps(plan))
+            (staging / "plan").replace(self._plans / f"{key}.json")
+
+    def drop_plan(self, key: str) -> None:
+        (self._plans / f"{key}.json").unlink(missing_ok=True)
+
+    @contextmanager
+    def one_builder(self, key: str) -> Iterator[None]:
+        """Makes a second server wait for the first one's kernels. A kill releases it."""
+        self._plans.mkdir(parents=True, exist_ok=True)
+        with (self._plans / f"{key}.lock").open("a") as lock:
+            with suppress(OSError):  # Without locks, as on some NFS, both compile.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def why_unwritable(self) -> str | None:
+        try:
+            with self._staging() as staging:
+                free = shutil.disk_usage(staging).free
+        except OSError as error:
+            return str(error)
+        return f"{free >> 20} MiB free in {self.root}" if free < _SPACE_NEEDED else None
+
+    def writable_copy(self) -> "KernelCache":
+        """At a fixed path, so that all ranks and later starts share it."""
+        copy = KernelCache(Path(tempfile.gettempdir(), f"sglfix-deep-gemm-{os.getuid()}"))
+        copy.root.mkdir(mode=0o700, exist_ok=True)
+        found = copy.root.lstat()
+        # Its kernels get run, so nobody else may have written them.
+        if found.st_uid != os.getuid() or found.st_mode & 0o077:
+            raise PermissionError(f"{copy.root} is not private to this user")
+        for name in self.names() - copy.names():
+            if self.digest(name):
+                copy.add(self._entries / name)
+        return copy
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        (self.root / "tmp").mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.root / "tmp") as folder:
+            yield Path(folder)
+
+
+def _copy_to_disk(source: str, destination: str) -> None:
+    with Path(destination).open("wb") as file:
+        file.write(Path(source).read_bytes())
+        file.flush()
+        os.fsync(file.fileno())
