@@ -1,5 +1,6 @@
 """Logs how long DeepGEMM's warm-up holds a server up, in the same way with or without sglfix."""
 
+import functools
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ _LOADER = "sglang.srt.model_loader.loader"
 def timed(module: ModuleType, name: str, sign: int = 1) -> None:
     function = getattr(module, name)
 
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         began = time.perf_counter()
         result = function(*args, **kwargs)
