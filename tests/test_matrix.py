@@ -27,6 +27,7 @@ AFFECTED = {
     "expert-recorder": ">=0.4.6.post5",
     "ernie-moe": ">=0.5.9,<0.5.20",
     "moe-scale": ">=0.4.7",
+    "serial-sweep": ">=0.5.4",
     "hidden-states": ">=0.4.3.post3,<=0.4.7",
     "weight-updates": ">=0.5.4.post3,<1.0.1",
 }
@@ -124,6 +125,16 @@ def test_a_file_that_does_not_parse_stands_the_fix_down(tmp_path):
     site = copy_of_targets("0.4.6.post5", tmp_path)
     replace_in(site / RUNNER, "class CudaGraphRunner:", "class CudaGraphRunner")
     assert "cannot be read" in decisions(site)["graph-eviction"].reason
+
+
+@pytest.mark.parametrize(
+    ("fix", "module"),
+    [("capture-state", RECORDER), ("deepgemm-warmup", "sglang/srt/layers/deep_gemm_wrapper")],
+)
+def test_a_module_that_moved_is_not_taken_for_an_absent_feature(fix, module, tmp_path):
+    path = copy_of_targets("1.0.1", tmp_path) / module
+    path.rename(path.with_name("elsewhere"))
+    assert "moved or gone" in decisions(tmp_path)[fix].gaps[0]
 
 
 def test_an_empty_package_is_unsupported(tmp_path):

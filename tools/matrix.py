@@ -31,9 +31,9 @@ def generate(
     surveys: dict[str, dict[str, Survey]] = {name: {} for name in catalog}
     for release, folder in sources.items():
         install = Install(folder / "sglang")
-        for name, fix in catalog.items():
-            surveys[name][release] = Survey(fix, install)
-        install.forget_source()
+        with install.reading():
+            for name, fix in catalog.items():
+                surveys[name][release] = Survey(fix, install)
     problems = []
     for name, fix in catalog.items():
         fix["variants"] = _variants(surveys[name])

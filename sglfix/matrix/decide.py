@@ -1,6 +1,7 @@
 """The decision for one fix on one install, shared by the runtime and by `sglfix doctor`."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -38,17 +39,17 @@ def unsupported(reason: str) -> Decision:
 
 
 def decide_all(install: Install | None, settings: Settings) -> dict[str, Decision]:
-    decisions = {}
-    for name, fix in load_catalog().items():
+    def decision(name: str, fix: Fix) -> Decision:
         toggle = settings.toggles[name]
         if not settings.enabled or toggle == "off":
             variable = toggle_variable(name) if settings.enabled else ENABLE
-            decisions[name] = Decision("off", f"turned off by {variable}")
-        elif install is None:
-            decisions[name] = unsupported("SGLang is not installed")
-        else:
-            decisions[name] = decide(fix, install, forced=toggle == "on")
-    return decisions
+            return Decision("off", f"turned off by {variable}")
+        if install is None:
+            return unsupported("SGLang is not installed")
+        return decide(fix, install, forced=toggle == "on")
+
+    with install.reading() if install else nullcontext():
+        return {name: decision(name, fix) for name, fix in load_catalog().items()}
 
 
 def decide(fix: Fix, install: Install, forced: bool = False) -> Decision:
@@ -56,6 +57,8 @@ def decide(fix: Fix, install: Install, forced: bool = False) -> Decision:
     suspects = [name for name in fix["defects"] if survey.may_have(name)]
     if suspects:
         return _decide_on_defects(survey, suspects)
+    if not survey.shapes:
+        return unsupported("none of the modules that it reads is there")
     if forced:
         return _force(survey)
     fixed = [name for name in fix["defects"] if survey.is_listed(name, "fixed")]
@@ -87,13 +90,15 @@ class Survey:
         self.missing: set[str] = set()
         self.releases: list[str] = []
         for variant, distance in zip(fix["variants"], distances, strict=True):
-            if distance == 0:
+            if variant["shapes"] == self.shapes:
                 self.releases = variant["releases"]
             if distance == min(distances):
                 self.missing |= self._missing_from(variant["shapes"])
 
-    def _distance(self, shapes: dict[str, str]) -> int:
-        return sum(shapes.get(name) != self.shapes.get(name) for name in self.targets)
+    def _distance(self, shapes: dict[str, str]) -> tuple[int, int]:
+        """Shared code counts first, or a module that moved would pass for an old release."""
+        shared = sum(shapes.get(name) == shape for name, shape in self.shapes.items())
+        return -shared, sum(shapes.get(name) != self.shapes.get(name) for name in self.targets)
 
     def _missing_from(self, expected: dict[str, str]) -> set[str]:
         return {

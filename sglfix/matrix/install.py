@@ -1,9 +1,12 @@
 """Finds an SGLang install and reads its source, without importing it."""
 
 import ast
+import gc
 import importlib.metadata
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,8 +63,17 @@ class Install:
             )
         return closest
 
-    def forget_source(self) -> None:
-        self._modules.clear()
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keeps syntax trees for the span. Scanning them for garbage would take 40% of it."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            self._modules.clear()
+            if was_enabled:
+                gc.enable()
 
     def _module(self, name: str) -> tuple[bytes, ast.Module] | None:
         if name not in self._modules:
