@@ -9,7 +9,7 @@ from support import last_json, run, summaries
 
 from tools.demo import CPU_ENVIRON, CPU_OPTIONS, cpu_arguments, model_folder
 from tools.environments import NEWEST, python_for
-from tools.server import FIXED, STOCK, Server
+from tools.server import FIXED, STOCK, Server, free_port
 
 pytestmark = [pytest.mark.sglang, pytest.mark.parametrize("release", ["0.5.12", NEWEST])]
 PROMPT = "The capital of France is"
@@ -45,13 +45,14 @@ def test_a_server_serves_and_stops_on_sigterm(release, way, tmp_path):
 
 
 def test_an_engine_made_in_a_function(release, tmp_path):
+    options = CPU_OPTIONS | {"dist_init_addr": f"127.0.0.1:{free_port()}"}
     (tmp_path / "program.py").write_text(f"""
 import json, os, subprocess, sys
 import sglang
 
 def main():
     import sglfix
-    engine = sglang.Engine(model_path={model_folder()!r}, **{CPU_OPTIONS!r})
+    engine = sglang.Engine(model_path={model_folder()!r}, **{options!r})
     text = engine.generate({PROMPT!r}, dict(temperature=0, max_new_tokens=4))["text"]
     status = subprocess.check_output([sys.executable, "-m", "sglfix", "status", str(os.getpid()), "--json"])
     engine.shutdown()

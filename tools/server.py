@@ -66,10 +66,12 @@ class Server:
         self.log = log
         self.headers: dict[str, str] = {}
         port = free_port()
+        # SGLang would pick an ephemeral port for this, which a neighbour can take meanwhile.
+        rendezvous = f"--dist-init-addr=127.0.0.1:{free_port()}"
         self._url = f"http://127.0.0.1:{port}"
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                [*command, "--host", "127.0.0.1", "--port", str(port), rendezvous],
                 env=clean_environ(PYTHONUNBUFFERED="1", **environ),
                 cwd=log.parent,
                 stdout=output,
