@@ -20,10 +20,10 @@ _CAPTURE_ERROR = "operation not permitted when stream is capturing"
 def measure(folder: Path) -> dict[str, Any]:
     model = checkpoint("deepseek", folder)
     with (
-        serve(model, "stock", STOCK, *_COMPILE, _RECORDER) as stock,
-        serve(model, "stock-no-recorder", STOCK, *_COMPILE) as stock_no_recorder,
-        serve(model, "sglfix", FIXED, *_COMPILE, _RECORDER) as fixed,
-        serve(model, "uncompiled", STOCK, _RECORDER) as uncompiled,
+        _serve(model, "stock", STOCK, *_COMPILE, _RECORDER) as stock,
+        _serve(model, "stock-no-recorder", STOCK, *_COMPILE) as stock_no_recorder,
+        _serve(model, "sglfix", FIXED, *_COMPILE, _RECORDER) as fixed,
+        _serve(model, "uncompiled", STOCK, _RECORDER) as uncompiled,
     ):
         with suppress(StartError):
             stock.wait_until_ready()
@@ -32,11 +32,11 @@ def measure(folder: Path) -> dict[str, Any]:
         compared = {"sglfix": fixed, "uncompiled": uncompiled}
         replies, counts = {}, {}
         for name, server in compared.items():
-            replies[name], counts[name] = recorded_replies(server)
+            replies[name], counts[name] = _recorded_replies(server)
         return {
             "stock_dies_in_capture": _CAPTURE_ERROR in stock.output(),
-            "stock_no_recorder": compare(_replies(stock_no_recorder), replies["uncompiled"]),
-            "sglfix": compare(replies["sglfix"], replies["uncompiled"]),
+            "stock_no_recorder": _compare(_replies(stock_no_recorder), replies["uncompiled"]),
+            "sglfix": _compare(replies["sglfix"], replies["uncompiled"]),
             "expert_counts": counts,
             "decode_tokens_per_s": decode_speeds(compared),
             "gpu_step_us": {name: gpu_step_us(server) for name, server in compared.items()},
@@ -44,9 +44,7 @@ def measure(folder: Path) -> dict[str, Any]:
         }
 
 
-def serve(
-    model: Path, name: str, launcher: tuple[str, ...], *arguments: str, **environ: str
-) -> Server:
+def _serve(model: Path, name: str, launcher: tuple[str, ...], *arguments: str) -> Server:
     folder = model.parent / name
     admin_key = secrets.token_hex()
     server = start(
@@ -59,7 +57,6 @@ def serve(
         SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR=str(folder),
         # A compile cache of its own, so that no server profits from another's work.
         TORCHINDUCTOR_CACHE_DIR=f"{folder}-inductor",
-        **environ,
     )
     server.headers["Authorization"] = f"Bearer {admin_key}"
     return server
@@ -69,7 +66,7 @@ def _replies(server: Server) -> list[Reply]:
     return [ask(server, prompt(seed, 16), 64) for seed in range(4)]
 
 
-def recorded_replies(server: Server) -> tuple[list[Reply], list[int]]:
+def _recorded_replies(server: Server) -> tuple[list[Reply], list[int]]:
     server.post("/start_expert_distribution_record")
     replies = _replies(server)
     server.post("/stop_expert_distribution_record")
@@ -77,7 +74,7 @@ def recorded_replies(server: Server) -> tuple[list[Reply], list[int]]:
     return replies, _expert_counts(server.log.with_suffix(""))
 
 
-def compare(replies: list[Reply], reference: list[Reply]) -> dict[str, Any]:
+def _compare(replies: list[Reply], reference: list[Reply]) -> dict[str, Any]:
     pairs = list(zip(replies, reference, strict=True))
     return {
         "same_tokens": all(ours.tokens == theirs.tokens for ours, theirs in pairs),

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from packaging.version import Version
 
-from tools.server import PLAIN_ARGUMENTS, Server
+from tools.server import PLAIN_ARGUMENTS, Server, decode_graphs_only
 
 # Unlikely tokens, whose log-probabilities show any change in the last hidden state.
 _WATCHED_TOKENS = list(range(100, 116))
@@ -35,10 +34,8 @@ def start(
     return Server(command, log, **environ)
 
 
-def one_graph_only() -> tuple[str, str]:
-    if Version(importlib.metadata.version("sglang")) < Version("0.5.14"):
-        return "--cuda-graph-max-bs=1", "--disable-piecewise-cuda-graph"
-    return "--cuda-graph-max-bs-decode=1", "--disable-prefill-cuda-graph"
+def one_graph_only() -> list[str]:
+    return decode_graphs_only(importlib.metadata.version("sglang"), 1)
 
 
 def prompt(seed: int, length: int) -> list[int]:

@@ -14,7 +14,7 @@ from sglfix.matrix.catalog import load_catalog
 from tools import ROOT
 from tools.environments import NEWEST, python_for
 from tools.releases import source_of
-from tools.server import FIXED, PLAIN_ARGUMENTS, Server, clean_environ
+from tools.server import FIXED, PLAIN_ARGUMENTS, Server, clean_environ, decode_graphs_only
 
 INSIDE = ROOT / "tests" / "inside"
 LIGHTEST = "0.4.6.post4"
@@ -97,11 +97,7 @@ class SimulatedGpu:
 
     @contextmanager
     def serving(self, model, batch_sizes, *arguments):
-        graphs = [f"--cuda-graph-max-bs={batch_sizes}"]
-        if self.release >= Version("0.5.14"):
-            graphs = [f"--cuda-graph-max-bs-decode={batch_sizes}", "--disable-prefill-cuda-graph"]
-        elif self.release >= Version("0.5.10"):
-            graphs.append("--disable-piecewise-cuda-graph")
+        graphs = decode_graphs_only(str(self.release), batch_sizes)
         command = [self.python, *FIXED, f"--model-path={model}", *PLAIN_ARGUMENTS, *graphs]
         command += ["--device=cuda", "--disable-overlap-schedule", *arguments]
         with Server(command, self.folder / "server.log", **self.environ) as server:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import requests
+from packaging.version import Version
 
 from tools import ROOT
 
@@ -49,6 +50,14 @@ PLAIN_ARGUMENTS = (
     "--max-total-tokens=16384",
     "--mem-fraction-static=0.9",
 )
+
+
+def decode_graphs_only(release: str, largest_batch: int) -> list[str]:
+    """The arguments for decode graphs and no prefill graphs, as that release spells them."""
+    if Version(release) >= Version("0.5.14"):
+        return [f"--cuda-graph-max-bs-decode={largest_batch}", "--disable-prefill-cuda-graph"]
+    no_prefill = ["--disable-piecewise-cuda-graph"] if Version(release) >= Version("0.5.10") else []
+    return [f"--cuda-graph-max-bs={largest_batch}", *no_prefill]
 
 
 def free_port() -> int:
