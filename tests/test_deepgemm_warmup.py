@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import INSIDE, SimulatedGpu, cpu_evidence, last_json, run
 
 from sglfix.fixes.deepgemm_warmup.kernel_cache import KernelCache
-from sglfix.fixes.deepgemm_warmup.limits import compiler_slots
+from sglfix.gpu.limits import room
 from tools import ROOT
 from tools.server import clean_environ
 
@@ -190,5 +190,5 @@ def test_compilers_fit_the_containers_limits(version, cpus, gib, level, tmp_path
     with pytest.MonkeyPatch.context() as host:
         host.setattr(os, "sched_getaffinity", lambda _: range(64))
         host.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1 << 40))
-        slots = compiler_slots(mount, mount / "membership")
+        slots = room(mount, mount / "membership").compilers
     assert slots == min(64, cpus or 64, gib - 1 if gib else 64)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from sglfix.fixes.deepgemm_warmup.discovery import FLAGS_FILE, Job, discover, run_nvcc
 from sglfix.fixes.deepgemm_warmup.kernel_cache import CUBIN, KernelCache, Plan
-from sglfix.fixes.deepgemm_warmup.limits import compiler_slots
 from sglfix.fixes.deepgemm_warmup.stock import Shape, Stock
+from sglfix.gpu.limits import room
 
 
 class Batch:
@@ -74,7 +74,7 @@ class Batch:
         stock, nvcc = self._stock, self._stock.nvcc()
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="sglfix-"))).resolve()
         bar = held.enter_context(stock.module.tqdm(total=0, desc="DeepGEMM warmup", unit="kernel"))
-        compilers = held.enter_context(ThreadPoolExecutor(compiler_slots()))
+        compilers = held.enter_context(ThreadPoolExecutor(room().compilers))
         sweeps = list(zip(map(stock.call, self._shapes), self._all_sizes, strict=True))
         job = Job(stock.module.torch.cuda.current_device(), stock.settings(), sweeps)
 

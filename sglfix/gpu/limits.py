@@ -1,18 +1,29 @@
-"""How many compilers fit in this container."""
+"""The CPUs and the memory that a process's container leaves it."""
 
 import math
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 _BYTES_A_COMPILER = 1 << 30
 
 
-def compiler_slots(
+class Room(NamedTuple):
+    cpus: int
+    memory: int
+    """In bytes."""
+
+    @property
+    def compilers(self) -> int:
+        return max(1, min(self.cpus, self.memory // _BYTES_A_COMPILER))
+
+
+def room(
     mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
+) -> Room:
     cpus, memory = [len(os.sched_getaffinity(0))], [psutil.virtual_memory().available]
     for group in _control_groups(mount, membership):
         # A missing file, or the word "max", means no limit there.
@@ -29,11 +40,11 @@ def compiler_slots(
             usage = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             held = sum(usage.get(key, 0) for key in ("anon", "total_rss"))
             memory.append(int(limit) - held - usage.get("total_shmem", usage.get("shmem", 0)))
-    return max(1, min(*cpus, min(memory) // _BYTES_A_COMPILER))
+    return Room(min(cpus), min(memory))
 
 
 def _control_groups(mount: Path, membership: Path) -> set[Path]:
-    """This process's groups and all their ancestors, in cgroup v1 and v2."""
+    """The process's groups and all their ancestors, in cgroup v1 and v2."""
     groups = set()
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)

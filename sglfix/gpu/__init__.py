@@ -1,0 +1,1 @@
+"""The GPU, its driver and its host. Knows nothing of SGLang."""
