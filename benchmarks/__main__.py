@@ -9,7 +9,14 @@ from pathlib import Path
 
 from benchmarks.gpu import gpu_name
 
-GPU_SCENARIOS = ("capture-state", "deepgemm-warmup", "hidden-states", "weight-updates")
+GPU_SCENARIOS = (
+    "capture-state",
+    "deepgemm-guard",
+    "deepgemm-warmup",
+    "indexer-repair",
+    "hidden-states",
+    "weight-updates",
+)
 
 
 def run(scenario: str, folder: Path) -> dict[str, object]:

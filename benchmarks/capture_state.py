@@ -1,14 +1,20 @@
 """DeepSeek with the expert recorder: compiled on stock, compiled with sglfix, and uncompiled."""
 
-import gzip
-import json
 import secrets
-import statistics
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import Reply, ask, decode_speeds, logprob_gap, one_graph_only, prompt, start
+from benchmarks.gpu import (
+    Reply,
+    ask,
+    compare,
+    decode_speeds,
+    gpu_step_us,
+    one_graph_only,
+    prompt,
+    start,
+)
 from tools.models import checkpoint
 from tools.server import FIXED, STOCK, Server, StartError
 
@@ -35,8 +41,8 @@ def measure(folder: Path) -> dict[str, Any]:
             replies[name], counts[name] = _recorded_replies(server)
         return {
             "stock_dies_in_capture": _CAPTURE_ERROR in stock.output(),
-            "stock_no_recorder": _compare(_replies(stock_no_recorder), replies["uncompiled"]),
-            "sglfix": _compare(replies["sglfix"], replies["uncompiled"]),
+            "stock_no_recorder": compare(_replies(stock_no_recorder), replies["uncompiled"]),
+            "sglfix": compare(replies["sglfix"], replies["uncompiled"]),
             "expert_counts": counts,
             "decode_tokens_per_s": decode_speeds(compared),
             "gpu_step_us": {name: gpu_step_us(server) for name, server in compared.items()},
@@ -72,32 +78,6 @@ def _recorded_replies(server: Server) -> tuple[list[Reply], list[int]]:
     server.post("/stop_expert_distribution_record")
     server.post("/dump_expert_distribution_record")
     return replies, _expert_counts(server.log.with_suffix(""))
-
-
-def _compare(replies: list[Reply], reference: list[Reply]) -> dict[str, Any]:
-    pairs = list(zip(replies, reference, strict=True))
-    return {
-        "same_tokens": all(ours.tokens == theirs.tokens for ours, theirs in pairs),
-        "distinct_tokens": len({token for reply in replies for token in reply.tokens}),
-        "largest_logprob_gap": max(logprob_gap(*pair) for pair in pairs),
-    }
-
-
-def gpu_step_us(server: Server) -> float:
-    """One graph replay, first kernel to last. On so small a model, tokens/s is bound by the CPU."""
-    folder = server.log.with_suffix("")
-    server.post("/start_profile", output_dir=str(folder), activities=["GPU"], with_stack=False)
-    ask(server, prompt(9, 16), 128, logprobs=False)
-    server.post("/stop_profile")
-    (trace,) = folder.glob("*.trace.json.gz")
-    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    replays: dict[int, list[float]] = {
-        event["args"]["correlation"]: [] for event in events if "GraphLaunch" in event["name"]
-    }
-    for event in events:
-        if event.get("cat") == "kernel" and event["args"]["correlation"] in replays:
-            replays[event["args"]["correlation"]] += event["ts"], event["ts"] + event["dur"]
-    return statistics.median(max(times) - min(times) for times in replays.values() if times)
 
 
 def _expert_counts(folder: Path) -> list[int]:

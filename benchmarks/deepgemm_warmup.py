@@ -1,5 +1,6 @@
 """An FP8 DeepSeek server's start: stock, SGLang's fast warm-up and sglfix, cache empty and full."""
 
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.chart import draw_warmup
-from benchmarks.gpu import ask, decode_speeds, one_graph_only, prompt, start
+from benchmarks.gpu import ask, decode_speeds, gpu_step_us, one_graph_only, prompt, start
 from tools.models import write_config
 from tools.server import FIXED, STOCK, Server
 
@@ -45,11 +46,14 @@ def measure(folder: Path) -> dict[str, Any]:
         )
         running.enter_context(server).wait_until_ready()
         ask(server, prompt(0, 16), 1, logprobs=False)
-        return {
+        result = {
             "first_token_s": time.perf_counter() - began,
             "warmup_s": sum(map(float, times.read_text().split())),
+            "guard": guard_actions(server) if launcher == FIXED else None,
             "new_kernels": len(_kernels(folder / cache) - before),
         }
+        (folder / f"{name}.json").write_text(json.dumps(result))
+        return result
 
     def cold(mode: str) -> dict[str, Any]:
         with ExitStack() as running:
@@ -63,10 +67,16 @@ def measure(folder: Path) -> dict[str, Any]:
     with ExitStack() as running:
         # All on the cache that sglfix filled: a kernel that it had missed would be compiled now.
         full = {mode: first_token(mode, "sglfix-cache", running) for mode in reversed(empty)}
-        speeds = decode_speeds({mode: servers[mode] for mode in ("stock", "sglfix")})
+        compared = {mode: servers[mode] for mode in ("stock", "sglfix")}
+        speeds = decode_speeds(compared)
+        steps = [{mode: gpu_step_us(each) for mode, each in compared.items()} for _ in range(3)]
     result = {"empty cache": empty, "full cache": full}
     draw_warmup(result, folder / "warmup.svg")
-    return result | {"decode_tokens_per_s": speeds}
+    return result | {"decode_tokens_per_s": speeds, "gpu_step_us": steps}
+
+
+def guard_actions(server: Server) -> dict[str, int]:
+    return dict(server.scheduler_status()["fixes"]["deepgemm-guard"]["actions"])
 
 
 def _kernels(cache: Path) -> set[Path]:

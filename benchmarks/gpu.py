@@ -1,10 +1,13 @@
 """What the GPU scenarios share. They use the SGLang that is installed for this Python."""
 
+import gzip
 import importlib.metadata
+import json
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,6 +67,15 @@ def logprob_gap(first: Reply, second: Reply) -> float:
     return max(abs(a - b) for a, b in zip(first.logprobs, second.logprobs, strict=True))
 
 
+def compare(replies: list[Reply], reference: list[Reply]) -> dict[str, Any]:
+    pairs = list(zip(replies, reference, strict=True))
+    return {
+        "same_tokens": all(ours.tokens == theirs.tokens for ours, theirs in pairs),
+        "distinct_tokens": len({token for reply in replies for token in reply.tokens}),
+        "largest_logprob_gap": max(logprob_gap(*pair) for pair in pairs),
+    }
+
+
 def decode_speeds(servers: dict[str, Server]) -> dict[int, dict[str, dict[str, float]]]:
     speeds = {}
     for length in _TIMED_LENGTHS:
@@ -77,6 +89,23 @@ def decode_speeds(servers: dict[str, Server]) -> dict[int, dict[str, dict[str, f
             for name, each in rounds.items()
         }
     return speeds
+
+
+def gpu_step_us(server: Server) -> float:
+    """One graph replay, first kernel to last. On so small a model, tokens/s is bound by the CPU."""
+    folder = Path(tempfile.mkdtemp(dir=server.log.parent))
+    server.post("/start_profile", output_dir=str(folder), activities=["GPU"], with_stack=False)
+    ask(server, prompt(9, 16), 128, logprobs=False)
+    server.post("/stop_profile")
+    (trace,) = folder.glob("*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    replays: dict[int, list[float]] = {
+        event["args"]["correlation"]: [] for event in events if "GraphLaunch" in event["name"]
+    }
+    for event in events:
+        if event.get("cat") == "kernel" and event["args"]["correlation"] in replays:
+            replays[event["args"]["correlation"]] += event["ts"], event["ts"] + event["dur"]
+    return statistics.median(max(times) - min(times) for times in replays.values() if times)
 
 
 def gpu_memory_mib(server: Server) -> int:

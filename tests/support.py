@@ -8,6 +8,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from sglfix.matrix.catalog import load_catalog
@@ -63,6 +64,8 @@ def copy_of_targets(release, folder):
         if (source := source_of(release) / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, folder / name)
+    if SpecifierSet(">=0.5.12,<=0.5.12.post1").contains(release):
+        (folder / "deep_gemm").symlink_to(source_of("0.1.0", "sgl-deep-gemm") / "deep_gemm")
     return folder
 
 
@@ -111,6 +114,23 @@ class SimulatedGpu:
         events = [json.loads(line) for line in self.journal.read_text().splitlines()]
         self.journal.write_text("")
         return events
+
+
+def with_deepgemm(release, folder, **environ):
+    """A simulated GPU with the stand-ins for DeepGEMM and nvcc."""
+    (folder / "nvcc.log").touch()
+    (folder / "tmp").mkdir()
+    gpu = SimulatedGpu(
+        release,
+        folder,
+        CUDA_HOME=str(INSIDE / "jit"),
+        NVCC_LOG=str(folder / "nvcc.log"),
+        SGLANG_DG_CACHE_DIR=str(folder / "dg"),
+        TMPDIR=str(folder / "tmp"),
+        **environ,
+    )
+    gpu.environ["PYTHONPATH"] += f"{os.pathsep}{INSIDE / 'jit'}"
+    return gpu
 
 
 def of_kind(events, kind):

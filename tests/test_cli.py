@@ -16,6 +16,7 @@ def test_doctor_prints_a_table():
     assert lines[0].startswith("SGLang 1.0.1 in ")
     assert [line.split()[:2] for line in lines[3:]] == [
         ["capture-state", "apply"],
+        ["deepgemm-guard", "apply"],
         ["deepgemm-warmup", "apply"],
         ["graph-eviction", "not-needed"],
     ]
@@ -35,8 +36,8 @@ def test_doctor_finds_the_local_install_and_imports_none_of_it():
 @pytest.mark.parametrize(
     ("environ", "expected"),
     [
-        ({"SGLFIX_CAPTURE_STATE": "No"}, ["off", "apply", "apply"]),
-        ({"SGLFIX_ENABLE": "0", "SGLFIX_CAPTURE_STATE": "on"}, ["off"] * 3),
+        ({"SGLFIX_CAPTURE_STATE": "No"}, ["off", "apply", "apply", "apply"]),
+        ({"SGLFIX_ENABLE": "0", "SGLFIX_CAPTURE_STATE": "on"}, ["off"] * 4),
     ],
 )
 def test_doctor_follows_the_toggles(environ, expected):

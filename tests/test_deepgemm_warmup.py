@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INSIDE, SimulatedGpu, cpu_evidence, last_json, run
+from support import cpu_evidence, last_json, run, with_deepgemm
 
-from sglfix.fixes.deepgemm_warmup.kernel_cache import KernelCache
+from sglfix.gpu.kernel_cache import KernelCache
 from sglfix.gpu.limits import room
 from tools import ROOT
 from tools.server import clean_environ
@@ -26,18 +26,7 @@ DENSE_KERNELS = 5
 class Machine:
     def __init__(self, folder, release="0.5.12"):
         self.cache, self.log, self.trouble = (folder / n for n in ("dg", "nvcc.log", "trouble"))
-        self.log.touch()
-        (folder / "tmp").mkdir()
-        self.gpu = SimulatedGpu(
-            release,
-            folder,
-            CUDA_HOME=str(INSIDE / "jit"),
-            NVCC_LOG=str(self.log),
-            SGLANG_DG_CACHE_DIR=str(self.cache),
-            LARGEST_M="512",
-            TMPDIR=str(folder / "tmp"),
-        )
-        self.gpu.environ["PYTHONPATH"] += f"{os.pathsep}{INSIDE / 'jit'}"
+        self.gpu = with_deepgemm(release, folder, LARGEST_M="512", SGLFIX_DEEPGEMM_GUARD="off")
         self.command = [self.gpu.python, ROOT / "tests/programs/warm_up.py"]
 
     def start(self, *shapes, **environ):

@@ -15,6 +15,7 @@ from tools import ROOT
 pytestmark = pytest.mark.gpu
 # bf16 rounds a logit near 10 to a multiple of 0.06, and compiled kernels round in other places.
 LOGPROB_TOLERANCE = 0.1
+FP8_TOLERANCE = 0.2
 
 
 def require(fix, defect):
@@ -89,3 +90,32 @@ def test_deepgemm_warmup_misses_nothing_on_other_shapes(tmp_path):
     assert outcome["actions"] == {"kernels compiled": outcome["kernels"], "shapes warmed": 4}
     assert outcome["product_is_right"]
     assert outcome["missed"] == []
+
+
+def test_deepgemm_guard(tmp_path):
+    result = measured("deepgemm-guard", "deepgemm-guard", "unchecked-deepgemm", tmp_path)
+    assert result["wrong-stock"]["largest_logprob_gap"] > 3 * FP8_TOLERANCE
+    assert not result["crash-stock"]["serves"]
+    assert not result["no-nvcc-stock"]["serves"]
+    for name in ("healthy", "wrong", "crash", "no-nvcc"):
+        assert result[name]["same_tokens"]
+        assert result[name]["largest_logprob_gap"] < FP8_TOLERANCE
+        assert ("fell back to cutlass" in result[name]["guard"]) == (name != "healthy")
+    assert result["healthy"]["guard"]["canaries run"] == 1
+
+
+def test_indexer_repair(tmp_path):
+    result = measured("indexer-repair", "deepgemm-guard", "indexer-over-read", tmp_path)
+    assert result["memcheck"]["stock"]["first"] == "Invalid __global__ read of size 4"
+    assert result["memcheck"]["sglfix"] == {"errors": 0, "first": None, "ends": True}
+    for size, stock in result["stock"].items():
+        assert result["sglfix"][size]["logits"] == stock["logits"]
+
+
+def test_every_canary_passes_on_a_healthy_deepgemm(tmp_path):
+    require("deepgemm-guard", "unchecked-deepgemm")
+    program = ROOT / "tests/programs/canaries.py"
+    verdicts = support.last_json(
+        support.run(sys.executable, program, DG_JIT_CACHE_DIR=str(tmp_path))
+    )
+    assert verdicts == dict.fromkeys(("dense", "experts", "indexer"), [False, True, ""])

@@ -27,6 +27,8 @@ AFFECTED = {
     "expert-recorder": ">=0.4.6.post5",
     "ernie-moe": ">=0.5.9,<0.5.20",
     "moe-scale": ">=0.4.7",
+    "indexer-over-read": ">=0.5.12,<=0.5.12.post1",
+    "unchecked-deepgemm": ">=0.5.4",
     "serial-sweep": ">=0.5.4",
     "hidden-states": ">=0.4.3.post3,<=0.4.7",
     "weight-updates": ">=0.5.4.post3,<1.0.1",
@@ -65,9 +67,9 @@ def test_relabelled_and_reformatted_code_gets_the_same_answer(release, tmp_path)
 def each_target_changed(release, site, change):
     """Yields each fix's decision with one function that it binds changed, for each in turn."""
     for name, before in decisions(copy_of_targets(release, site)).items():
-        for location in before.targets.values():
+        for target, location in before.targets.items():
             module, qualname = location.split(":")
-            if module == "torch":
+            if target in CATALOG[name]["torch_hooks"]:
                 continue
             path = site / f"{module.replace('.', '/')}.py"
             source = path.read_text()

@@ -89,6 +89,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek": _DEEPSEEK,
     "deepseek-fp8": _DEEPSEEK | {"quantization_config": _BLOCK_FP8},
     "tiny-llama": _LLAMA | _TINY,
+    "tiny-llama-fp8": _LLAMA | _TINY | {"quantization_config": _BLOCK_FP8},
     "tiny-deepseek": _DEEPSEEK | _TINY | {"moe_intermediate_size": 32, "q_lora_rank": 64},
 }
 _LAYER_GAIN = 0.3
@@ -138,8 +139,19 @@ def _write_checkpoint(name: str, folder: Path, seed: int) -> None:
     weights["model.embed_tokens.weight"] = embedding
     winner = embedding[torch.randperm(vocabulary)] * (_WINNING_LOGIT / hidden)
     weights["lm_head.weight"] = winner + torch.randn(vocabulary, hidden) / hidden**0.5
-    tensors = {key: weight.bfloat16().cpu() for key, weight in weights.items()}
+    tensors = {key: weight.bfloat16() for key, weight in weights.items()}
+    if "quantization_config" in config:
+        for key in [key for key in weights if "_proj" in key]:
+            tensors[key], tensors[f"{key}_scale_inv"] = _in_fp8_blocks(torch, weights[key])
+    tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
     save_file(tensors, write_config(name, folder) / "model.safetensors")
+
+
+def _in_fp8_blocks(torch: Any, weight: Any) -> tuple[Any, Any]:
+    largest = torch.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0]
+    scales = largest / torch.finfo(torch.float8_e4m3fn).max
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return (weight / spread[: len(weight)]).to(torch.float8_e4m3fn), scales
 
 
 def _layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -16,7 +16,8 @@ from packaging.version import Version
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "sglfix-dev"
 OLDEST = Version("0.4.3")
 # All the wheels of a release hold the same Python source, so one platform stands for the rest.
-_ONE_WHEEL = ("--only-binary=:all:", "--python-version=3.12", "--platform=manylinux_2_34_x86_64")
+_PLATFORMS = ("--platform=manylinux_2_34_x86_64", "--platform=manylinux2014_x86_64")
+_ONE_WHEEL = ("--only-binary=:all:", "--python-version=3.12", *_PLATFORMS)
 
 
 def published_releases() -> list[str]:
@@ -33,12 +34,12 @@ def only_writer_of(folder: Path) -> Iterator[None]:
         yield
 
 
-def source_of(release: str) -> Path:
-    """A folder that holds `sglang/` and its metadata, as site-packages does."""
-    folder = CACHE / "source" / release
+def source_of(release: str, project: str = "sglang") -> Path:
+    """A folder that holds the package and its metadata, as site-packages does."""
+    folder = CACHE / "source" / f"{project}-{release}".removeprefix("sglang-")
     with only_writer_of(folder):
         if not folder.exists():
-            _unpack(release, folder)
+            _unpack(f"{project}=={release}", folder)
     return folder
 
 
@@ -47,9 +48,9 @@ def sources_of(releases: list[str]) -> dict[str, Path]:
         return dict(zip(releases, pool.map(source_of, releases), strict=True))
 
 
-def _unpack(release: str, folder: Path) -> None:
+def _unpack(requirement: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        _pip("download", "--no-deps", f"--dest={scratch}", f"sglang=={release}")
+        _pip("download", "--no-deps", f"--dest={scratch}", requirement)
         (wheel,) = Path(scratch).glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
             # Compiled extensions suit one Python only.

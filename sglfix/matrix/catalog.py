@@ -8,6 +8,15 @@ from typing import TypedDict
 MATRIX_FILE = Path(__file__).with_name("matrix.json")
 
 
+class Library(TypedDict):
+    """The file of another package in which a fault lies."""
+
+    file: str
+    sha256: str
+    pin: str
+    """The requirement that installs it, for a site that holds SGLang alone."""
+
+
 class Target(TypedDict, total=False):
     """One function of SGLang. docs/development.md explains each key."""
 
@@ -19,6 +28,7 @@ class Target(TypedDict, total=False):
     affected: list[str]
     fixed: list[str]
     harmless: list[str]
+    library: Library
     uses: list[str]
     gpu: list[str]
     cpu: list[str]

@@ -115,6 +115,9 @@ class Survey:
         return self.shapes.get(name) in self.targets[name].get(verdict, [])
 
     def may_have(self, defect: str) -> bool:
+        library = self.targets[defect].get("library")
+        if library and not self.install.has(library):
+            return False
         is_cleared = self.is_listed(defect, "fixed") or self.is_listed(defect, "harmless")
         return defect in self.missing or (self.has_marker(defect) and not is_cleared)
 

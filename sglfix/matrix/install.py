@@ -2,15 +2,16 @@
 
 import ast
 import gc
+import hashlib
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from sglfix.matrix.catalog import Target
+from sglfix.matrix.catalog import Library, Target
 from sglfix.matrix.fingerprint import fingerprint, names_in
 
 CLEAN = "clean"
@@ -33,12 +34,22 @@ class Found(NamedTuple):
 class Install:
     def __init__(self, package: Path, search_path: list[str] | None = None) -> None:
         self.package = package
-        self._search_path = [str(package.parent), *(search_path or [])]
+        self._search_path = [*(search_path or []), str(package.parent)]
         self._modules: dict[str, tuple[bytes, ast.Module] | None] = {}
 
     def version(self, distribution: str) -> str | None:
-        found = importlib.metadata.distributions(name=distribution, path=self._search_path)
-        return next((each.version for each in found), None)
+        return next((each.version for each in self._distributions(distribution)), None)
+
+    def has(self, library: Library) -> bool:
+        package = Path(library["file"]).parts[0]
+        for folder in map(Path, self._search_path):
+            if (folder / package).is_dir():
+                path = folder / library["file"]
+                content = path.read_bytes() if path.is_file() else b""
+                return hashlib.sha256(content).hexdigest() == library["sha256"]
+        return any(
+            library["pin"] in (each.requires or []) for each in self._distributions("sglang")
+        )
 
     def find(self, target: Target) -> Found | None:
         """The target at the first of its locations that exists. None if no module of them does."""
@@ -74,6 +85,9 @@ class Install:
             self._modules.clear()
             if was_enabled:
                 gc.enable()
+
+    def _distributions(self, name: str) -> Iterable[importlib.metadata.Distribution]:
+        return importlib.metadata.distributions(name=name, path=self._search_path)
 
     def _module(self, name: str) -> tuple[bytes, ast.Module] | None:
         if name not in self._modules:

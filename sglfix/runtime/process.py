@@ -38,7 +38,8 @@ class Process:
             say(self._summary())
         self._record = Record()
         os.register_at_fork(after_in_child=self._start_again_after_fork)
-        for binding in self._bindings.values():
+        # So wrappers nest in name order: deepgemm-guard's canary finds the warm-up's kernels.
+        for binding in reversed(self._bindings.values()):
             binding.start()
         self._publish()
 

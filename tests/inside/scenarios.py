@@ -96,6 +96,7 @@ def build_fp8_model(model):
     deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM, warmup.deep_gemm = True, deep_gemm
     warmup._BUILTIN_M_LIST = list(range(1, 513))
     fp8 = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+    torch.set_default_dtype(torch.bfloat16)
     loader._initialize_model(ModelConfig(model), LoadConfig(), fp8)
     log, deadline = Path(os.environ["NVCC_LOG"]), time.monotonic() + 60
     while not (compiled_early := bool(log.read_text())) and time.monotonic() < deadline:

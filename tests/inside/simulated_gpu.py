@@ -1,7 +1,8 @@
 """Stands in for the GPU, under unmodified SGLang and torch.
 
 "cuda" tensors live on the CPU and Triton kernels do nothing. Streams, graphs and memory pools only
-keep books, in the journal file that SIMULATED_GPU_JOURNAL names. A replay runs nothing.
+keep books, in the journal file that SIMULATED_GPU_JOURNAL names. A replay runs only
+what went through `launch`.
 """
 
 import contextlib
@@ -92,7 +93,8 @@ class CUDAGraph:
         )
         _used_pools.add(self._pool)
         live_graphs.add(self)
-        driver.capturing = True
+        driver.capturing, driver.captured = True, []
+        self._kernels = driver.captured
 
     def capture_end(self):
         driver.capturing = False
@@ -110,7 +112,16 @@ class CUDAGraph:
         return 0
 
     def replay(self):
-        pass
+        for kernel in self._kernels:
+            kernel()
+
+
+def launch(kernel):
+    """For a stand-in kernel that computes."""
+    if driver.capturing:
+        driver.captured.append(kernel)
+    else:
+        kernel()
 
 
 def _to_cpu(value):

@@ -22,3 +22,12 @@ def simulate_peers(state):
     if os.environ.get("SIMULATED_GPU_HAS_PEERS"):
         communicator = SimpleNamespace(capture=contextlib.nullcontext, disabled=True)
         state.GroupCoordinator.ca_comm = property(lambda _: communicator, lambda *_: None)
+
+
+@wrapt.when_imported("sglang.srt.layers.deep_gemm_wrapper.configurer")
+def simulate_deepgemm(configurer):
+    """SGLang's own test, with the answers of a Hopper GPU."""
+    if os.environ.get("SIMULATED_GPU_HAS_DEEPGEMM"):
+        configurer._is_cuda, configurer.get_device_sm = True, lambda: 90
+        configurer.ENABLE_JIT_DEEPGEMM = configurer._compute_enable_deep_gemm()
+        configurer._DEEPGEMM_BUILD = "cuda"

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from sglfix.fixes.deepgemm_warmup.discovery import FLAGS_FILE, Job, discover, run_nvcc
-from sglfix.fixes.deepgemm_warmup.kernel_cache import CUBIN, KernelCache, Plan
 from sglfix.fixes.deepgemm_warmup.stock import Shape, Stock
+from sglfix.gpu.kernel_cache import CUBIN, KernelCache, Plan
 from sglfix.gpu.limits import room
 
 
@@ -33,7 +33,7 @@ class Batch:
         acted: Callable[[str], None],
     ) -> None:
         self._stock, self._cache, self._shapes, self._acted = stock, cache, shapes, acted
-        self._made_for = m_list, stock.settings()
+        self._made_for = m_list, stock.setup()
         self._all_sizes = [stock.sizes(shape, m_list) for shape in shapes]
         identity = repr((stock.identity(), shapes, self._all_sizes))
         self._key = hashlib.sha256(identity.encode()).hexdigest()[:32]
@@ -50,7 +50,7 @@ class Batch:
                 self._build(damaged, held)
 
     def still_holds_for(self, m_list: list[int]) -> bool:
-        return self._made_for == (m_list, self._stock.settings())
+        return self._made_for == (m_list, self._stock.setup())
 
     def finish(self) -> None:
         """Loads every kernel into this process, by one real call."""
@@ -76,7 +76,7 @@ class Batch:
         bar = held.enter_context(stock.module.tqdm(total=0, desc="DeepGEMM warmup", unit="kernel"))
         compilers = held.enter_context(ThreadPoolExecutor(room().compilers))
         sweeps = list(zip(map(stock.call, self._shapes), self._all_sizes, strict=True))
-        job = Job(stock.module.torch.cuda.current_device(), stock.settings(), sweeps)
+        job = Job(stock.setup(), sweeps)
 
         def compile_entry(entry: Path) -> None:
             if not filecmp.cmp(entry / CUBIN, scratch / CUBIN, shallow=False):

@@ -1,7 +1,6 @@
 """Runs the probe in a scratch folder, and passes on each kernel as it is found."""
 
 import json
-import os
 import pickle
 import shlex
 import subprocess
@@ -14,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sglfix.fixes.deepgemm_warmup.calls import Call
-from sglfix.fixes.deepgemm_warmup.kernel_cache import CUBIN, SOURCE
+from sglfix.gpu.deepgemm import Setup, child_environ
+from sglfix.gpu.kernel_cache import CUBIN, SOURCE
 
 REPORT_MARK = "sglfix-found:"
 TALLY_FILE = "tally"
@@ -43,8 +43,7 @@ echo >> {scratch}/{tally}
 
 
 class Job(NamedTuple):
-    device: int
-    settings: dict[str, object]
+    setup: Setup
     sweeps: list[tuple[Call, list[int]]]
 
 
@@ -93,10 +92,9 @@ def _probe_environ(nvcc: Path, scratch: Path) -> dict[str, str]:
     )
     compiler.chmod(0o700)
     (scratch / TALLY_FILE).touch()
-    return os.environ | {
+    return child_environ() | {
         "DG_JIT_CACHE_DIR": str(scratch),
         "DG_JIT_NVCC_COMPILER": str(compiler),
-        "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
     }
 
 

@@ -1,18 +1,17 @@
 """Where the warm-up joins SGLang. Whatever goes wrong here, SGLang's own sweep takes over."""
 
 import os
-from pathlib import Path
 from typing import Any
 
+from sglfix.fixes.deepgemm_layers import expert_shapes
 from sglfix.fixes.deepgemm_warmup.batch import Batch
-from sglfix.fixes.deepgemm_warmup.kernel_cache import KernelCache
 from sglfix.fixes.deepgemm_warmup.stock import Shape, Stock
 from sglfix.fixes.site import Function, Site
-
-_CACHE_VARIABLE = "DG_JIT_CACHE_DIR"
+from sglfix.gpu.kernel_cache import CACHE_VARIABLE, KernelCache
 
 _stock: Stock
 _started: dict[Shape, Batch] = {}
+_expert_sizes: list[tuple[int, int, int]] = []
 _gave_up = False
 
 
@@ -39,10 +38,13 @@ def start_when_shapes_are_known(site: Site) -> None:
         def build(*args: Any, **kwargs: Any) -> Any:
             model = build_model(*args, **kwargs)
             try:
+                _expert_sizes.extend(expert_shapes(model))
                 if site.module_of("serial-sweep") and (shapes := _stock.dense_shapes(model)):
                     _make_cache_writable(site)
                     if shapes := _stock.still_to_warm(shapes):
-                        batch = Batch(_stock, _cache(), shapes, _stock.m_list(), site.acted)
+                        batch = Batch(
+                            _stock, KernelCache.current(), shapes, _stock.m_list(), site.acted
+                        )
                         _started.update(dict.fromkeys(shapes, batch))
             except Exception as error:
                 _give_up(site, error)
@@ -57,12 +59,19 @@ def _warm_up(site: Site, shape: Shape, m_list: list[int]) -> bool:
     try:
         batch = _started.pop(shape, None)
         if batch is None or not batch.still_holds_for(m_list):
-            batch = Batch(_stock, _cache(), [shape], m_list, site.acted)
+            batch = Batch(_stock, KernelCache.current(), _with_siblings(shape), m_list, site.acted)
         batch.finish()
     except Exception as error:
         _give_up(site, error)
         return False
     return True
+
+
+def _with_siblings(shape: Shape) -> list[Shape]:
+    """An MoE layer runs both its weights on the same kind of kernel."""
+    sizes = _expert_sizes if shape[1:] in _expert_sizes else []
+    siblings = [Shape(shape.kernel_type, *each) for each in dict.fromkeys(sizes)]
+    return [shape, *_stock.still_to_warm([each for each in siblings if each != shape])]
 
 
 def _give_up(site: Site, error: Exception) -> None:
@@ -72,16 +81,12 @@ def _give_up(site: Site, error: Exception) -> None:
     _gave_up = True
 
 
-def _cache() -> KernelCache:
-    return KernelCache(Path(os.environ[_CACHE_VARIABLE]).absolute())
-
-
 def _make_cache_writable(site: Site) -> None:
     """DeepGEMM reads the variable at its first kernel, and dies if it cannot write there."""
-    cache = _cache()
+    cache = KernelCache.current()
     if problem := cache.why_unwritable():
-        os.environ[_CACHE_VARIABLE] = str(cache.writable_copy().root)
+        os.environ[CACHE_VARIABLE] = str(cache.writable_copy().root)
         site.say(
             f"DeepGEMM's cache is not writable ({problem}), so new kernels go to "
-            f"{os.environ[_CACHE_VARIABLE]}. Set SGLANG_DG_CACHE_DIR to keep them elsewhere."
+            f"{os.environ[CACHE_VARIABLE]}. Set SGLANG_DG_CACHE_DIR to keep them elsewhere."
         )

@@ -19,11 +19,9 @@ _FIRST_PASS_STEP = 16
 
 
 def main() -> None:
-    torch, library = importlib.import_module("torch"), importlib.import_module("deep_gemm")
+    torch = importlib.import_module("torch")
     job: Job = pickle.load(sys.stdin.buffer)
-    torch.cuda.set_device(job.device)
-    for name, value in job.settings.items():
-        getattr(library, f"set_{name}")(value)
+    library = job.setup.enter()
 
     tally, compiles = os.open(TALLY_FILE, os.O_RDONLY), 0
     seen: set[str] = set()

@@ -1,18 +1,16 @@
 """Learns what SGLang's own warm-up would do by running it dry, so that every release is matched."""
 
 import os
-import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from sglfix.fixes import deepgemm_layers
 from sglfix.fixes.deepgemm_warmup.calls import Call, template_of
 from sglfix.fixes.site import Function
-
-# DeepGEMM's process-wide settings that steer its choice of kernel, each with a getter and a setter.
-_SETTINGS = ("num_sms", "tc_util", "pdl", "mk_alignment_for_contiguous_layout")
+from sglfix.gpu import deepgemm
 
 
 class Shape(NamedTuple):
@@ -33,15 +31,8 @@ class Stock:
 
     def dense_shapes(self, model: Any) -> list[Shape]:
         """The model's linear layers that will run on DeepGEMM."""
-        shapes: dict[Shape, None] = {}
-        for layer in model.modules():
-            kernel = getattr(getattr(layer, "quant_method", None), "w8a8_block_fp8_linear", None)
-            name = getattr(getattr(kernel, "func", kernel), "__name__", "")
-            if name.startswith("deepgemm_") and getattr(layer.quant_method, "block_quant", False):
-                n, k = layer.weight.shape
-                if n % 64 == 0 and k % 128 == 0:  # SGLang sends other sizes to Triton.
-                    shapes[Shape(self.module.DeepGemmKernelType.GEMM_NT_F8F8BF16, n, k, 1)] = None
-        return list(shapes)
+        dense = self.module.DeepGemmKernelType.GEMM_NT_F8F8BF16
+        return [Shape(dense, n, k, 1) for n, k in deepgemm_layers.dense_shapes(model)]
 
     def still_to_warm(self, shapes: list[Shape]) -> list[Shape]:
         if not (self.module._ENABLE_JIT_DEEPGEMM_PRECOMPILE and self.module._DO_COMPILE_ALL):
@@ -79,22 +70,13 @@ class Stock:
     def mark_warm(self, shape: Shape) -> None:
         self.module._INITIALIZATION_DICT[shape] = True
 
-    def settings(self) -> dict[str, object]:
-        library = self.module.deep_gemm
-        return {
-            name: getattr(library, f"get_{name}")()
-            for name in _SETTINGS
-            if hasattr(library, f"get_{name}") and hasattr(library, f"set_{name}")
-        }
+    def setup(self) -> deepgemm.Setup:
+        return deepgemm.setup_of(self.module.torch, self.module.deep_gemm)
 
     def nvcc(self) -> Path:
-        """The compiler that DeepGEMM picks."""
         if os.environ.get("DG_JIT_USE_NVRTC", "0") != "0":
             raise RuntimeError("DeepGEMM is set to compile with NVRTC")
-        home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-        in_toolkit = f"{home}/bin/nvcc" if home else shutil.which("nvcc")
-        chosen = os.environ.get("DG_JIT_NVCC_COMPILER") or in_toolkit or "/usr/local/cuda/bin/nvcc"
-        return Path(chosen).absolute()
+        return deepgemm.nvcc()
 
     def capability(self) -> tuple[int, int]:
         major, minor = self.module.torch.cuda.get_device_capability()
@@ -102,12 +84,11 @@ class Stock:
 
     def identity(self) -> list[object]:
         """What else decides the kernels. If it misses something, `Batch.finish` notices."""
-        library = Path(self.module.deep_gemm.__file__).parent
+        library = deepgemm.folder_of(self.module.deep_gemm)
         files = [Path(self.module.__file__ or ""), *sorted(library.glob("*.*")), self.nvcc()]
-        variables = {name: value for name, value in os.environ.items() if name.startswith("DG_")}
-        del variables["DG_JIT_CACHE_DIR"]
         stamps = [(path, path.stat().st_size, path.stat().st_mtime) for path in files]
-        return [stamps, sorted(variables.items()), self.capability(), self.settings()]
+        _, settings, headers = self.setup()
+        return [stamps, deepgemm.variables(), self.capability(), settings, headers]
 
     def _without_progress_bar(self) -> AbstractContextManager[object]:
         return patch.object(self.module, "tqdm", lambda sizes, **_: sizes)

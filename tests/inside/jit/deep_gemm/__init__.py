@@ -2,11 +2,19 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+
+from . import arithmetic
+from .arithmetic import fp8_paged_mqa_logits as fp8_paged_mqa_logits
+
+assert os.environ.get("CUDA_HOME") or shutil.which("nvcc")
+_C = SimpleNamespace(init=lambda root, cuda_home: setattr(_C, "root", root))
 
 # The probe imports no SGLang, so the simulated GPU is not installed there.
 torch.cuda.set_device = lambda *args: None
@@ -25,24 +33,38 @@ def set_num_sms(count):
     _num_sms = count
 
 
+def get_compile_mode():
+    return 0
+
+
+def set_compile_mode(mode):
+    pass
+
+
 def get_mk_alignment_for_contiguous_layout():
     return 128
 
 
 def fp8_gemm_nt(a, b, out, recipe=None):
     assert len(a[0]) == len(a[1]) == len(out)
-    if _launch(f"dense {_tile(len(out))}") and len(out) == 16:
-        out.copy_(a[0].float() @ b[0].float().T)
+    if _launch(f"dense {_tile(len(out))}"):
+        arithmetic.dense(a, b, out)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(a, b, out, m_indices):
     assert len(m_indices) == len(out) and len(out) % 128 == 0
-    _launch(f"contiguous {_tile(len(out))} {tuple(b[0].shape)}")
+    if _launch(f"contiguous {_tile(len(out))} {tuple(b[0].shape)}"):
+        arithmetic.contiguous(a, b, out, m_indices)
 
 
 def fp8_m_grouped_gemm_nt_masked(a, b, out, masked_m, expected_m):
     assert expected_m <= out.shape[1] and masked_m.dtype == torch.int32
-    _launch(f"masked {_tile(expected_m)} {tuple(b[0].shape)}")
+    if _launch(f"masked {_tile(expected_m)} {tuple(b[0].shape)}"):
+        arithmetic.masked(a, b, out)
+
+
+def get_paged_mqa_logits_metadata(lengths, page, sms):
+    return None
 
 
 def _tile(m):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SOURCE, CUBIN = "kernel.cu", "kernel.cubin"
+CACHE_VARIABLE = "DG_JIT_CACHE_DIR"
 
 _SPACE_NEEDED = 64 << 20
 # A 64-bit ELF header: the magic, then the offset, entry size and count of its two tables.
@@ -30,7 +31,11 @@ class Plan(NamedTuple):
 class KernelCache:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._entries, self._plans = root / "cache", root / "sglfix"
+        self._entries, self.own_folder = root / "cache", root / "sglfix"
+
+    @staticmethod
+    def current() -> "KernelCache":
+        return KernelCache(Path(os.environ[CACHE_VARIABLE]).absolute())
 
     def names(self) -> set[str]:
         return {entry.name for entry in self._entries.glob("*")}
@@ -62,24 +67,29 @@ class KernelCache:
 
     def read_plan(self, key: str) -> Plan | None:
         try:
-            sizes, digests = json.loads((self._plans / f"{key}.json").read_bytes())
+            sizes, digests = json.loads((self.own_folder / f"{key}.json").read_bytes())
             return Plan([list(map(int, each)) for each in sizes], dict(digests))
         except (OSError, ValueError, TypeError):
             return None
 
     def write_plan(self, key: str, plan: Plan) -> None:
+        self.write(self.own_folder / f"{key}.json", json.dumps(plan))
+
+    def write(self, path: Path, text: str) -> None:
+        """A reader sees the old file or the new one."""
+        path.parent.mkdir(parents=True, exist_ok=True)
         with self._staging() as staging:
-            (staging / "plan").write_text(json.dumps(plan))
-            (staging / "plan").replace(self._plans / f"{key}.json")
+            (staging / path.name).write_text(text)
+            (staging / path.name).replace(path)
 
     def drop_plan(self, key: str) -> None:
-        (self._plans / f"{key}.json").unlink(missing_ok=True)
+        (self.own_folder / f"{key}.json").unlink(missing_ok=True)
 
     @contextmanager
     def one_builder(self, key: str) -> Iterator[None]:
         """Makes a second server wait for the first one's kernels. A kill releases it."""
-        self._plans.mkdir(parents=True, exist_ok=True)
-        with (self._plans / f"{key}.lock").open("a") as lock:
+        self.own_folder.mkdir(parents=True, exist_ok=True)
+        with (self.own_folder / f"{key}.lock").open("a") as lock:
             with suppress(OSError):  # Without locks, as on some NFS, both compile.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield
@@ -92,14 +102,11 @@ class KernelCache:
             return str(error)
         return f"{free >> 20} MiB free in {self.root}" if free < _SPACE_NEEDED else None
 
+    def or_private(self) -> "KernelCache":
+        return _private_cache() if self.why_unwritable() else self
+
     def writable_copy(self) -> "KernelCache":
-        """At a fixed path, so that all ranks and later starts share it."""
-        copy = KernelCache(Path(tempfile.gettempdir(), f"sglfix-deep-gemm-{os.getuid()}"))
-        copy.root.mkdir(mode=0o700, exist_ok=True)
-        found = copy.root.lstat()
-        # Its kernels get run, so nobody else may have written them.
-        if found.st_uid != os.getuid() or found.st_mode & 0o077:
-            raise PermissionError(f"{copy.root} is not private to this user")
+        copy = _private_cache()
         for name in self.names() - copy.names():
             if self.digest(name):
                 copy.add(self._entries / name)
@@ -110,6 +117,17 @@ class KernelCache:
         (self.root / "tmp").mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.root / "tmp") as folder:
             yield Path(folder)
+
+
+def _private_cache() -> KernelCache:
+    """At a fixed path, so that all ranks and later starts share it."""
+    root = Path(tempfile.gettempdir(), f"sglfix-deep-gemm-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    found = root.lstat()
+    # Its kernels get run, so nobody else may have written them.
+    if found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{root} is not private to this user")
+    return KernelCache(root)
 
 
 def _copy_to_disk(source: str, destination: str) -> None:

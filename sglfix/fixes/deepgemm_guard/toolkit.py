@@ -1,0 +1,34 @@
+"""Without nvcc, DeepGEMM cannot even load a cached kernel, so SGLang must never turn it on."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from sglfix.fixes.site import Site
+from sglfix.gpu.deepgemm import cuda_home, nvcc
+
+_NVRTC_SWITCHES = ("SGL_DG_USE_NVRTC", "SGLANG_DG_USE_NVRTC")
+
+problem: str | None = None
+
+
+def turn_deepgemm_off_without_nvcc(site: Site) -> None:
+    global problem
+    uses_nvrtc = any(
+        os.environ.get(name, "").lower() in ("1", "true", "yes", "y") for name in _NVRTC_SWITCHES
+    )
+    if nvcc().exists() or uses_nvrtc or not _is_nvidia_build():
+        return
+    problem = f"there is no nvcc at {nvcc()}"
+    os.environ["SGLANG_ENABLE_JIT_DEEPGEMM"] = "0"
+    if not Path(cuda_home()).exists() and not {"CUDA_HOME", "CUDA_PATH"} & os.environ.keys():
+        # Importing it would raise AssertionError, and SGLang survives only an ImportError.
+        sys.modules.setdefault("deep_gemm", None)  # type: ignore[arg-type]
+
+
+def _is_nvidia_build() -> bool:
+    """Other vendors ship a deep_gemm too, with compilers of their own."""
+    spec = importlib.util.find_spec("deep_gemm")
+    folders = spec.submodule_search_locations if spec else None
+    return any(any(Path(each).glob("include/deep_gemm/impls/sm90_*")) for each in folders or [])

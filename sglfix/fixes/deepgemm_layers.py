@@ -1,0 +1,62 @@
+"""Which layers of a built SGLang model will run on DeepGEMM. Both DeepGEMM fixes ask."""
+
+from collections.abc import Iterator
+from typing import Any
+
+BLOCK = 128
+
+
+def block_fp8_linears(model: Any) -> Iterator[tuple[Any, Any]]:
+    """Each layer with 128x128 weight blocks, and the object that holds its kernel."""
+    for layer in model.modules():
+        holder: Any = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+        if getattr(holder, "w8a8_block_fp8_linear", None) and _has_square_blocks(holder):
+            yield layer, holder
+
+
+def is_deepgemm(kernel: Any) -> bool:
+    return str(getattr(getattr(kernel, "func", kernel), "__name__", "")).startswith("deepgemm_")
+
+
+def dense_shapes(model: Any) -> list[tuple[int, int]]:
+    """(N, K) as this rank has them. SGLang sends other sizes and types to Triton."""
+    shapes = [
+        layer.weight.shape
+        for layer, holder in block_fp8_linears(model)
+        if is_deepgemm(holder.w8a8_block_fp8_linear) and str(layer.params_dtype) == "torch.bfloat16"
+    ]
+    return list(dict.fromkeys((n, k) for n, k in shapes if n % 64 == 0 and k % BLOCK == 0))
+
+
+def expert_shapes(model: Any) -> list[tuple[int, int, int]]:
+    """(N, K, experts) of the block-FP8 MoE layers whose runner is DeepGEMM."""
+    shapes = []
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        backend = getattr(getattr(method, "runner", None), "runner_backend", None)
+        if getattr(backend, "name", "") == "DEEP_GEMM" and _has_square_blocks(method):
+            weights = [getattr(layer, name, None) for name in ("w13_weight", "w2_weight")]
+            shapes += [each.shape for each in weights if each is not None and _is_fp8(each)]
+    return list(dict.fromkeys((n, k, experts) for experts, n, k in shapes))
+
+
+def indexer_shapes(model: Any) -> list[tuple[int, int]]:
+    """(heads, head size) of the sparse-attention indexers whose paged kernel is DeepGEMM's."""
+    shapes = [
+        (layer.n_heads, layer.head_dim)
+        for layer in model.modules()
+        if type(layer).__name__ == "Indexer"
+        and type(layer).__module__.endswith((".nsa_indexer", ".dsa_indexer"))
+        and getattr(getattr(layer, "paged_mqa_logits_backend", None), "name", "")
+        in ("", "DEEPGEMM")
+    ]
+    return list(dict.fromkeys(shapes))
+
+
+def _has_square_blocks(holder: Any) -> bool:
+    size = getattr(getattr(holder, "quant_config", holder), "weight_block_size", None)
+    return list(size or ()) == [BLOCK, BLOCK]
+
+
+def _is_fp8(tensor: Any) -> bool:
+    return str(tensor.dtype) == "torch.float8_e4m3fn"

@@ -1,0 +1,1 @@
+// Marks the stand-in as a build for NVIDIA GPUs.
