@@ -1,0 +1,11 @@
+"""Keeps FlashInfer's all-reduce fusion from hanging or lying. See patches/fusion-probe.toml."""
+
+from sglfix.fixes.fusion_probe import fallback, workspace
+from sglfix.fixes.site import Patch
+
+PATCHES: dict[str, Patch] = {
+    "fusion-workspace": workspace.create_by_vote,
+    "kernel-warmup": workspace.create_before_first_forward,
+    "skipped-all-reduce": fallback.call_op_by_name,
+    "fused-op": fallback.never_decline,
+}
