@@ -53,10 +53,10 @@ def try_out(
 def _padded(size: int, memory: Any, kind: Any, multicast_peers: int) -> int:
     cuda = bindings()
     flag = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-    size += -size % call("cuMemGetAllocationGranularity", memory, flag)
+    size += -size % int(call("cuMemGetAllocationGranularity", memory, flag))
     if multicast_peers:
         team = cuda.CUmulticastObjectProp()
         team.numDevices, team.size, team.handleTypes = multicast_peers, size, kind
         flag = cuda.CUmulticastGranularity_flags.CU_MULTICAST_GRANULARITY_RECOMMENDED
-        size += -size % call("cuMulticastGetGranularity", team, flag)
+        size += -size % int(call("cuMulticastGetGranularity", team, flag))
     return size
