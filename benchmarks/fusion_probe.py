@@ -6,6 +6,7 @@ import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -36,7 +37,13 @@ def _be_rank(rank: int, folder: Path) -> dict[str, object]:
 
     comm = importlib.import_module("flashinfer.comm")
     dist = torch.distributed
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=_RANKS)
+    dist.init_process_group(
+        backend="gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=_RANKS,
+        timeout=timedelta(seconds=_PATIENCE_S),
+    )
     torch.zeros(1, device="cuda")
 
     def verdict(wanted: needs.Needs | None, flashinfer: Any = comm) -> dict[str, object]:
@@ -54,7 +61,7 @@ def _be_rank(rank: int, folder: Path) -> dict[str, object]:
 
     plain = needs.of_sglang_preflight(_REQUEST)._replace(pads_for_multicast=False, sets_device=True)
     # The last buffer fails, so the others have to be given back.
-    oversized = plain._replace(sizes=[*plain.sizes, 1 << 40])
+    oversized = plain._replace(sizes=[*plain.sizes, 2 * torch.cuda.mem_get_info()[1]])
     on_fabric = SimpleNamespace(mnnvl=SimpleNamespace(is_mnnvl_fabric_supported=lambda _: True))
     result: dict[str, object] = {
         "multicast": has_multicast(0),
