@@ -27,7 +27,7 @@ import sglfix
 _RUNNER = "sglang.srt.model_executor.model_runner"
 
 
-def publish_flags(scenario):
+def publish_flags(scenario, rank):
     """Only from 0.5.14 do the modules under test read them."""
     if Version(sglang.__version__) < Version("0.5.14"):
         return
@@ -40,7 +40,11 @@ def publish_flags(scenario):
         enable_dp_attention=scenario.replicas > 1,
         flashinfer_allreduce_fusion_backend=scenario.backend,
     )
-    server_args.set_global_server_args_for_scheduler(flags)
+    context = sys.modules["sglang.srt.runtime_context"]
+    if hasattr(context, "SpawnRanks"):
+        context.publish(flags, role="scheduler", ranks=context.SpawnRanks(rank))
+    else:
+        server_args.set_global_server_args_for_scheduler(flags)
 
 
 def warm_up(flags):
@@ -64,7 +68,7 @@ def be_rank(scenario, rank, folder):
         os.dup2(log, descriptor)
     os.environ["FUSION_FAULTS"] = json.dumps(scenario.faults)
     os.environ["SGLFIX_FUSION_TIMEOUT"] = str(scenario.timeout or "")
-    publish_flags(scenario)
+    publish_flags(scenario, rank)
     join(scenario, rank, folder)
     (folder / f"{rank}.joined").touch()
     descriptors = psutil.Process().num_fds()

@@ -160,8 +160,9 @@ def _claim_flashinfer(utils):
     """SGLang asks for a GPU too. Only the fusion code is told yes: the rest has no kernels."""
     askers = ("flashinfer_comm_fusion", "layers.communicator")
     utils.is_flashinfer_available = lambda: sys._getframe(1).f_globals["__name__"].endswith(askers)
-    # Older releases otherwise replace their norms with vLLM's.
-    if sys.modules["sglang"].__version__ in ("0.4.9", "0.5.7"):
+    utils.is_shm_available = lambda *args: False  # A check of the CPU, which Dynamo cannot trace.
+    # It would otherwise replace its norms with vLLM's.
+    if sys.modules["sglang"].__version__ == "0.5.7":
         utils.is_cuda = lambda: sys._getframe(1).f_globals["__name__"].endswith("layers.layernorm")
 
 
