@@ -81,7 +81,7 @@ def _print_report(
         print(f"\nFor the whole machine:\n{_flag(list(nearest.values()))}")
         if ordinals and ordinals != list(nearest):
             visible_only = _flag([topology.nearest(gpu) for gpu in ordinals])
-            print(f"\nFor the GPUs that are visible here, with or without sglfix:\n{visible_only}")
+            print(f"\nFor the GPUs that are visible here, by CUDA ordinal:\n{visible_only}")
 
 
 def _flag(entries: list[list[str]]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,8 +10,10 @@ ROOT = Path("/")
 _LARGEST_FILE = 1 << 20
 
 
-@dataclass
+@dataclass(eq=False)
 class Host:
+    """One reading of a machine. Make another to see a change."""
+
     sysfs: Path
     root: Path | None = None
     """The folder that holds proc/ and dev/. None where only a sysfs tree is given."""
@@ -50,10 +53,9 @@ def by_number(name: str) -> str:
 
 
 def read_small_file(path: Path) -> bytes:
-    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
         raise OSError(0, "it is not a regular file")
-    with path.open("rb") as file:
-        content = file.read(_LARGEST_FILE + 1)
-    if len(content) > _LARGEST_FILE:
+    if status.st_size > _LARGEST_FILE:
         raise OSError(0, "it is larger than 1 MiB")
-    return content
+    return path.read_bytes()

@@ -1,6 +1,7 @@
 """The physical GPUs in PCI order, which is how nvidia-smi numbers them. Needs no CUDA."""
 
 import os
+from functools import lru_cache
 from typing import NamedTuple
 
 from sglfix.gpu.host import Host
@@ -37,6 +38,7 @@ def permitted_gpus(host: Host) -> list[Gpu]:
     return gpus
 
 
+@lru_cache(maxsize=1)  # A server has hundreds of PCI devices.
 def _in_sysfs(host: Host) -> list[str]:
     return [
         device.name
