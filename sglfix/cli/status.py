@@ -1,4 +1,4 @@
-"""Show what is bound in each process of a running server, and how often each fix acted."""
+"""Show what is bound in each process of a server, how often it acted, and if it is parked."""
 
 import argparse
 import contextlib
@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from sglfix.cli.table import print_table
+from sglfix.parking.journal import parking_state
 from sglfix.runtime.messages import say
 from sglfix.runtime.record import read_record
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif processes:
         rows = [row for process in processes for row in _rows(process)]
         print_table([("PID", "PROCESS", "FIX", "STATE", "BINDING", "ACTED"), *rows])
-    if not any(process["enabled"] for process in processes):
+    if not any(process["enabled"] or process["parking"] for process in processes):
         where = "any process of this user" if pid is None else f"process {pid} or its descendants"
         say(f"sglfix has not seen SGLang imported in {where}")
         return 1
@@ -55,18 +56,23 @@ def _describe(processes: list[psutil.Process]) -> Iterator[dict[str, Any]]:
             title = next(iter(process.cmdline()), "")
             is_worker = title.startswith("sglang::")
             record = read_record(process.pid)
+            parking = parking_state(process)
             # A worker without a record is the failure that this command exists to show.
-            if record or is_worker:
+            if record or is_worker or parking:
                 yield {
                     **(record or {"enabled": False, "fixes": {}}),
                     "pid": process.pid,
                     "name": title if is_worker else process.name(),
+                    "parking": parking,
                 }
 
 
 def _rows(process: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     who = str(process["pid"]), process["name"]
-    if not process["fixes"]:
+    if state := process["parking"]:
+        waits = state in ("parked", "interrupted")
+        yield *who, "checkpoint", state, "-", f"run `sglfix restore {who[0]}`" if waits else "-"
+    elif not process["fixes"]:
         yield *who, "-", "-", "not reached", "-"
     for name, fix in process["fixes"].items():
         actions = ", ".join(f"{action}: {count}" for action, count in fix["actions"].items())
