@@ -1,0 +1,1 @@
+"""Hides NVIDIA's package of this name."""
