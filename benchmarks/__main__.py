@@ -11,8 +11,10 @@ from benchmarks.gpu import gpu_name
 
 GPU_SCENARIOS = (
     "capture-state",
+    "checkpoint",
     "deepgemm-guard",
     "deepgemm-warmup",
+    "fusion-probe",
     "indexer-repair",
     "hidden-states",
     "weight-updates",
@@ -32,7 +34,7 @@ def run(scenario: str, folder: Path) -> dict[str, object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("scenario", choices=[*GPU_SCENARIOS, "overhead"])
+    parser.add_argument("scenario", choices=[*GPU_SCENARIOS, "overhead", "topology"])
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and models here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -112,7 +112,7 @@ def gpu_memory_mib(server: Server) -> int:
     """What the driver has given to the server's processes, whatever else is on the GPU."""
     root = psutil.Process(server.process.pid)
     pids = {process.pid for process in (root, *root.children(recursive=True))}
-    rows = [line.split(",") for line in _nvidia_smi("--query-compute-apps=pid,used_memory")]
+    rows = [line.split(",") for line in nvidia_smi("--query-compute-apps=pid,used_memory")]
     used = [int(mib) for pid, mib in rows if int(pid) in pids]
     if not used:
         raise RuntimeError("nvidia-smi lists no process of the server: in Docker, use --pid=host")
@@ -120,9 +120,9 @@ def gpu_memory_mib(server: Server) -> int:
 
 
 def gpu_name() -> str:
-    return _nvidia_smi("--query-gpu=name,driver_version")[0]
+    return nvidia_smi("--query-gpu=name,driver_version")[0]
 
 
-def _nvidia_smi(query: str) -> list[str]:
+def nvidia_smi(query: str) -> list[str]:
     command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
     return subprocess.check_output(command, text=True).splitlines()

@@ -2,9 +2,11 @@
 
 __version__ = "0.1.0"
 
+from sglfix.parking.api import checkpoint, restore
+from sglfix.parking.errors import ParkingError
 from sglfix.runtime.activation import activate as _activate
 from sglfix.runtime.activation import status
 
-__all__ = ["__version__", "status"]
+__all__ = ["ParkingError", "__version__", "checkpoint", "restore", "status"]
 
 _activate()

@@ -10,6 +10,7 @@ Toggle = Literal["auto", "on", "off"]
 
 ENABLE = "SGLFIX_ENABLE"
 STRICT = "SGLFIX_STRICT"
+FUSION_TIMEOUT = "SGLFIX_FUSION_TIMEOUT"
 
 _SWITCH_WORDS: dict[str, Toggle] = {
     **dict.fromkeys(("1", "on", "true", "yes"), "on"),
@@ -33,7 +34,7 @@ def toggle_variable(fix: str) -> str:
 
 def read_settings(environ: Mapping[str, str], fixes: Iterable[str]) -> Settings:
     variables = {fix: toggle_variable(fix) for fix in fixes}
-    known = [ENABLE, STRICT, *variables.values()]
+    known = [ENABLE, STRICT, FUSION_TIMEOUT, *variables.values()]
     given: dict[str, str] = {}
     mistakes = []
     for spelling, value in sorted(environ.items()):

@@ -19,6 +19,7 @@ def test_doctor_prints_a_table():
         ["deepgemm-guard", "apply"],
         ["deepgemm-warmup", "apply"],
         ["graph-eviction", "not-needed"],
+        ["rdma-mapping", "apply"],
     ]
 
 

@@ -30,8 +30,13 @@ AFFECTED = {
     "indexer-over-read": ">=0.5.12,<=0.5.12.post1",
     "unchecked-deepgemm": ">=0.5.4",
     "serial-sweep": ">=0.5.4",
+    "fusion-workspace": ">=0.5.10,<1.0.1",
+    "skipped-all-reduce": ">=0.4.9,<=0.5.20",
     "hidden-states": ">=0.4.3.post3,<=0.4.7",
     "weight-updates": ">=0.5.4.post3,<1.0.1",
+    "nic-lookup": ">=0.4.5.post2",
+    "nic-map-validator": ">=0.5.9,<0.5.13",
+    "nic-fixture": ">=0.5.3.post1",
 }
 
 
@@ -141,6 +146,7 @@ def test_a_module_that_moved_is_not_taken_for_an_absent_feature(fix, module, tmp
 
 def test_an_empty_package_is_unsupported(tmp_path):
     shutil.rmtree(copy_of_targets("0.5.12", tmp_path) / "sglang/srt")
+    shutil.rmtree(tmp_path / "sglang/test")
     assert {each.state for each in decisions(tmp_path).values()} == {"unsupported"}
 
 

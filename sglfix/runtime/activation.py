@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sglfix.runtime.process import Process
 
 _process: "Process | None" = None
+_sglang_came_first = "sglang" in sys.modules
 
 
 def activate() -> None:
@@ -65,7 +66,7 @@ def _start(_sglang: ModuleType) -> None:
         from sglfix.runtime.process import Process
 
         _process = Process(settings)
-        _process.start()
+        _process.start(after_sglang=_sglang_came_first)
 
 
 def _settings() -> Settings:

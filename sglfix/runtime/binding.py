@@ -25,15 +25,19 @@ class Binding:
         self.actions: Counter[str] = Counter()
         self._name, self._strict, self._on_change = name, strict, on_change
         self._edits: dict[str, list[Edit]] = {}
+        self._preloaded: set[str] = set()
         self._late: set[str] = set()
         self._error: str | None = None
 
-    def start(self) -> None:
+    def start(self, after_sglang: bool) -> None:
         for target in self.decision.targets:
             module_name = self._module_name(target)
             # torch is nearly always loaded first, and nobody has used its hooks by then.
             if module_name in sys.modules and module_name.startswith("sglang."):
-                self._late.add(target)
+                self._preloaded.add(target)
+                # What `import sglang` itself loads has aliases, but only within SGLang.
+                if after_sglang:
+                    self._late.add(target)
             wrapt.register_post_import_hook(partial(self._bind, target), module_name)
 
     def snapshot(self) -> dict[str, Any]:
@@ -57,7 +61,12 @@ class Binding:
             if patch := self._patches().get(target):
                 patch(
                     TargetSite(
-                        module, location, target in self._late, edits, self._count, self._loaded
+                        module,
+                        location,
+                        target in self._preloaded,
+                        edits,
+                        self._count,
+                        self._loaded,
                     )
                 )
         except Exception as error:

@@ -29,7 +29,7 @@ class Process:
             for name, decision in decide_all(install, settings).items()
         }
 
-    def start(self) -> None:
+    def start(self, after_sglang: bool) -> None:
         for name, binding in self._bindings.items():
             if self._settings.strict and binding.decision.gaps:
                 refuse(f"{name}: {'; '.join(binding.decision.gaps)}")
@@ -40,7 +40,7 @@ class Process:
         os.register_at_fork(after_in_child=self._start_again_after_fork)
         # So wrappers nest in name order: deepgemm-guard's canary finds the warm-up's kernels.
         for binding in reversed(self._bindings.values()):
-            binding.start()
+            binding.start(after_sglang)
         self._publish()
 
     def snapshot(self) -> dict[str, Any]:
