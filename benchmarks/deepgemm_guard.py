@@ -64,5 +64,6 @@ def _outcome(server: Server, expected: list[Reply]) -> dict[str, Any]:
         outcome = {"serves": True, **compare(_replies(server), expected)}
     except StartError:
         return {"serves": False}
-    said = [line.split("[sglfix] ")[1] for line in server.output().splitlines() if "[sglfix]" in line]
+    lines = server.output().splitlines()
+    said = [line.split("[sglfix] ")[1] for line in lines if "[sglfix]" in line]
     return outcome | ({"guard": guard_actions(server), "said": said[1:]} if said else {})

@@ -10,7 +10,7 @@ Toggle = Literal["auto", "on", "off"]
 
 ENABLE = "SGLFIX_ENABLE"
 STRICT = "SGLFIX_STRICT"
-FUSION_TIMEOUT = "SGLFIX_FUSION_TIMEOUT"
+FUSION_TIMEOUT = "SGLFIX_FUSION_TIMEOUT_SECONDS"
 
 _SWITCH_WORDS: dict[str, Toggle] = {
     **dict.fromkeys(("1", "on", "true", "yes"), "on"),

@@ -185,7 +185,7 @@ def test_older_releases_reduce_when_flashinfer_cannot_be_imported(release, toggl
 def test_a_rank_that_is_stuck_holding_the_gil_ends_the_whole_server(models, tmp_path):
     faults = json.dumps({1: "frozen"})
     gpu = simulated_peers(
-        "0.5.12", tmp_path, "auto", FUSION_FAULTS=faults, SGLFIX_FUSION_TIMEOUT="9"
+        "0.5.12", tmp_path, "auto", FUSION_FAULTS=faults, SGLFIX_FUSION_TIMEOUT_SECONDS="9"
     )
     arguments = (
         "--tp-size=2",

@@ -55,7 +55,11 @@ def test_sglang_gets_the_right_sum_without_a_workspace(without_multicast, tmp_pa
         # Through -c, so that this checkout need not be installed.
         program = f"import runpy, sys; sys.path += [{str(ROOT)!r}, {str(PEERS)!r}]; "
         program += "runpy.run_module('on_gpu')"
-        environ = {"SGLFIX_FUSION_PROBE": toggle, "SGLFIX_FUSION_TIMEOUT": "30", **GLOO_ONLY}
+        environ = {
+            "SGLFIX_FUSION_PROBE": toggle,
+            "SGLFIX_FUSION_TIMEOUT_SECONDS": "30",
+            **GLOO_ONLY,
+        }
         limited = ("timeout", "--signal=KILL", 80, sys.executable, "-c", program)
         result = support.run(*limited, number, tmp_path / toggle, check=False, **environ)
         print(f"--- {toggle}, rank {number}:", result.stdout[-1200:], result.stderr[-1200:])

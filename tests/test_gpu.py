@@ -118,4 +118,4 @@ def test_every_canary_passes_on_a_healthy_deepgemm(tmp_path):
     verdicts = support.last_json(
         support.run(sys.executable, program, DG_JIT_CACHE_DIR=str(tmp_path))
     )
-    assert verdicts == dict.fromkeys(("dense", "experts", "indexer"), [False, True, ""])
+    assert verdicts == {key: [False, True, ""] for key in ("dense", "experts", "indexer")}

@@ -74,7 +74,7 @@ def each_target_changed(release, site, change):
     for name, before in decisions(copy_of_targets(release, site)).items():
         for target, location in before.targets.items():
             module, qualname = location.split(":")
-            if target in CATALOG[name]["torch_hooks"]:
+            if target in CATALOG[name]["opaque_hooks"]:
                 continue
             path = site / f"{module.replace('.', '/')}.py"
             source = path.read_text()

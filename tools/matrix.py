@@ -55,7 +55,7 @@ def _without_variants(record: dict[str, Any]) -> Fix:
     return Fix(
         defects=targets("defects"),
         hooks=targets("hooks"),
-        torch_hooks=record.get("torch_hooks", {}),
+        opaque_hooks=record.get("opaque_hooks", {}),
         min_torch=record.get("min_torch", []),
         variants=[],
     )

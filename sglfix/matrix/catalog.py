@@ -46,7 +46,7 @@ class Variant(TypedDict):
 class Fix(TypedDict):
     defects: dict[str, Target]
     hooks: dict[str, Target]
-    torch_hooks: dict[str, str]
+    opaque_hooks: dict[str, str]
     min_torch: list[int]
     variants: list[Variant]
 

@@ -155,7 +155,7 @@ class Survey:
     def locations(self, defects: list[str]) -> dict[str, str]:
         names = [name for defect in defects for name in self.with_hooks(defect)]
         in_sglang = {name: self.found[name].location for name in names if name in self.found}
-        return self.fix["torch_hooks"] | in_sglang
+        return self.fix["opaque_hooks"] | in_sglang
 
 
 def _decide_on_defects(survey: Survey, suspects: list[str]) -> Decision:

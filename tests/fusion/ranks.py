@@ -67,7 +67,7 @@ def be_rank(scenario, rank, folder):
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
     os.environ["FUSION_FAULTS"] = json.dumps(scenario.faults)
-    os.environ["SGLFIX_FUSION_TIMEOUT"] = str(scenario.timeout or "")
+    os.environ["SGLFIX_FUSION_TIMEOUT_SECONDS"] = str(scenario.timeout or "")
     publish_flags(scenario, rank)
     join(scenario, rank, folder)
     (folder / f"{rank}.joined").touch()

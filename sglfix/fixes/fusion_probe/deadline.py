@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-TIMEOUT = "SGLFIX_FUSION_TIMEOUT"
+TIMEOUT = "SGLFIX_FUSION_TIMEOUT_SECONDS"
 # Creation may include a build of FlashInfer's kernels, which takes minutes.
 _DEFAULT_S = 600
 _LONGEST_S = 86400
