@@ -108,8 +108,7 @@ def test_indexer_repair(tmp_path):
     result = measured("indexer-repair", "deepgemm-guard", "indexer-over-read", tmp_path)
     assert result["memcheck"]["stock"]["first"] == "Invalid __global__ read of size 4"
     assert result["memcheck"]["sglfix"] == {"errors": 0, "first": None, "ends": True}
-    for size, stock in result["stock"].items():
-        assert result["sglfix"][size]["logits"] == stock["logits"]
+    assert result["logits"]["sglfix"] == result["logits"]["stock"]
 
 
 def test_every_canary_passes_on_a_healthy_deepgemm(tmp_path):
