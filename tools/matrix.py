@@ -31,9 +31,8 @@ def generate(
     surveys: dict[str, dict[str, Survey]] = {name: {} for name in catalog}
     for release, folder in sources.items():
         install = Install(folder / "sglang")
-        with install.reading():
-            for name, fix in catalog.items():
-                surveys[name][release] = Survey(fix, install)
+        for name, fix in catalog.items():
+            surveys[name][release] = Survey(fix, install)
     problems = []
     for name, fix in catalog.items():
         fix["variants"] = _variants(surveys[name])

@@ -1,7 +1,6 @@
 """The decision for one fix on one install, shared by the runtime and by `sglfix doctor`."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -48,8 +47,7 @@ def decide_all(install: Install | None, settings: Settings) -> dict[str, Decisio
             return unsupported("SGLang is not installed")
         return decide(fix, install, forced=toggle == "on")
 
-    with install.reading() if install else nullcontext():
-        return {name: decision(name, fix) for name, fix in load_catalog().items()}
+    return {name: decision(name, fix) for name, fix in load_catalog().items()}
 
 
 def decide(fix: Fix, install: Install, forced: bool = False) -> Decision:
