@@ -1,6 +1,7 @@
 """Reads the SGLFIX_* environment variables."""
 
 import difflib
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,11 @@ Toggle = Literal["auto", "on", "off"]
 ENABLE = "SGLFIX_ENABLE"
 STRICT = "SGLFIX_STRICT"
 FUSION_TIMEOUT = "SGLFIX_FUSION_TIMEOUT_SECONDS"
+LOAD_TIMEOUT = "SGLFIX_LOAD_TIMEOUT_SECONDS"
+
+# Making a fusion workspace may include a build of FlashInfer's kernels, which takes minutes.
+_DEFAULT_SECONDS = {FUSION_TIMEOUT: 600, LOAD_TIMEOUT: 3600}
+_MOST_SECONDS = 86400
 
 _SWITCH_WORDS: dict[str, Toggle] = {
     **dict.fromkeys(("1", "on", "true", "yes"), "on"),
@@ -26,15 +32,20 @@ class Settings(NamedTuple):
     strict: bool
     toggles: dict[str, Toggle]
     mistakes: list[str]
+    seconds: dict[str, int]
 
 
 def toggle_variable(fix: str) -> str:
     return _variable_name(f"sglfix_{fix}")
 
 
+def seconds_of(variable: str) -> int:
+    return read_settings(os.environ, ()).seconds[variable]
+
+
 def read_settings(environ: Mapping[str, str], fixes: Iterable[str]) -> Settings:
     variables = {fix: toggle_variable(fix) for fix in fixes}
-    known = [ENABLE, STRICT, FUSION_TIMEOUT, *variables.values()]
+    known = [ENABLE, STRICT, *_DEFAULT_SECONDS, *variables.values()]
     given: dict[str, str] = {}
     mistakes = []
     for spelling, value in sorted(environ.items()):
@@ -50,8 +61,7 @@ def read_settings(environ: Mapping[str, str], fixes: Iterable[str]) -> Settings:
             )
 
     def read(name: str, words: dict[str, Toggle], unreadable: Toggle, effect: str) -> Toggle:
-        # `docker run --env-file` keeps quotes and carriage returns in a value.
-        word = _COLOUR_CODE.sub("", given.get(name, "")).strip().strip("'\"").strip().lower()
+        word = _cleaned(given.get(name, ""))
         if not word:
             return "auto"
         if word in words:
@@ -62,6 +72,17 @@ def read_settings(environ: Mapping[str, str], fixes: Iterable[str]) -> Settings:
         )
         return unreadable
 
+    def read_seconds(name: str, default: int) -> int:
+        number = re.fullmatch(r"([0-9]{1,9})(\.0*)? ?s?", word := _cleaned(given.get(name, "")))
+        if number and 0 < int(number[1]) <= _MOST_SECONDS:
+            return int(number[1])
+        if word:
+            mistakes.append(
+                f"{name}={_shown(given[name])} is not whole seconds from 1 to {_MOST_SECONDS}, "
+                f"so it counts as {default}."
+            )
+        return default
+
     # An unreadable switch takes its cautious side: it may be a mistyped kill switch.
     enabled = read(ENABLE, _SWITCH_WORDS, "off", "every fix stays off") != "off"
     killed = not enabled and not any(line.startswith(f"{ENABLE}=") for line in mistakes)
@@ -70,9 +91,15 @@ def read_settings(environ: Mapping[str, str], fixes: Iterable[str]) -> Settings:
         fix: read(name, _TOGGLE_WORDS, "auto", "it counts as auto")
         for fix, name in variables.items()
     }
+    seconds = {name: read_seconds(name, default) for name, default in _DEFAULT_SECONDS.items()}
     if killed:
-        return Settings(False, False, toggles, [])
-    return Settings(enabled, strict, toggles, mistakes)
+        return Settings(False, False, toggles, [], seconds)
+    return Settings(enabled, strict, toggles, mistakes, seconds)
+
+
+def _cleaned(value: str) -> str:
+    """`docker run --env-file` keeps quotes and carriage returns in a value."""
+    return _COLOUR_CODE.sub("", value).strip().strip("'\"").strip().lower()
 
 
 def _variable_name(spelling: str) -> str:

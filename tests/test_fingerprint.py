@@ -1,4 +1,5 @@
 import ast
+import textwrap
 
 import pytest
 import uv
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import run, run_code
 
+from sglfix.matrix.definitions import find_definition
 from sglfix.matrix.fingerprint import fingerprint
 from tools import ROOT
 from tools.releases import source_of
@@ -54,3 +56,27 @@ def test_every_python_gives_the_matrix_answer(version):
                 print(site.name in Survey(fix, find_install(site)).releases)
     """
     assert set(run_code(found.stdout.strip(), code, cwd=ROOT).stdout.split()) == {"True"}
+
+
+_MEMBERS = [
+    "def {name}(a):\n    return {n}",
+    "@first(\n    {n},\n)\n@second\nasync def {name}(\n    a,\n) -> int:\n    pass",
+    "def {name}():\n    def target():\n        pass\n\n# A comment.\n    return {n}",
+    "def {name}():\n    return [\n{n}]",
+    "{name}_size = {n}",
+]
+
+
+@given(
+    members=st.lists(st.tuples(st.sampled_from(_MEMBERS), st.sampled_from(["target", "targets"]))),
+    gap=st.sampled_from(["\n", "\n\n"]),
+    indent=st.sampled_from(["", "  ", "\t"]),
+)
+def test_an_excerpt_holds_the_definition_that_python_would_use(members, gap, indent):
+    body = gap.join(text.format(name=name, n=n) for n, (text, name) in enumerate(members))
+    source = textwrap.indent(f"pass\n{body}\n", indent)
+    source = f"import a\nclass Owner(Base):\n{source}done = 1" if indent else source
+    scope = ast.parse(source).body[1] if indent else ast.parse(source)
+    expected = [ast.dump(each) for each in scope.body if getattr(each, "name", "") == "target"]
+    found = find_definition(source, "Owner.target" if indent else "target")
+    assert ([ast.dump(found)] if found else []) == expected[-1:]

@@ -34,6 +34,7 @@ AFFECTED = {
     "skipped-all-reduce": ">=0.4.9,<=0.5.20",
     "hidden-states": ">=0.4.3.post3,<=0.4.7",
     "weight-updates": ">=0.5.4.post3,<1.0.1",
+    "load-barrier": ">=0.4.3.post3",
     "nic-lookup": ">=0.4.5.post2",
     "nic-map-validator": ">=0.5.9,<0.5.13",
     "nic-fixture": ">=0.5.3.post1",

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglfix.settings import read_settings
+from sglfix.settings import LOAD_TIMEOUT, read_settings
 
 FIXES = ["capture-state", "graph-eviction"]
 NAMES = ["SGLFIX_ENABLE", "SGLFIX_STRICT", "SGLFIX_CAPTURE_STATE", "SGLFIX_GRAPH_EVICTION"]
@@ -20,7 +20,7 @@ def read(**environ):
 
 
 def test_defaults():
-    assert read(PATH="/bin") == (True, False, dict.fromkeys(FIXES, "auto"), [])
+    assert read(PATH="/bin")[:4] == (True, False, dict.fromkeys(FIXES, "auto"), [])
 
 
 @given(
@@ -69,3 +69,23 @@ def test_a_mistyped_kill_switch_leaves_sglang_alone_and_says_so():
     settings = read(SGLFIX_ENABLE="flase")
     assert not settings.enabled
     assert "'false'" in settings.mistakes[0]
+
+
+@given(st.text() | st.integers().map(str))
+def test_any_timeout_gives_a_usable_deadline(text):
+    settings = read(**{LOAD_TIMEOUT: text})
+    assert 0 < settings.seconds[LOAD_TIMEOUT] <= 86400
+    assert not settings.mistakes or settings.seconds[LOAD_TIMEOUT] == 3600
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds", "mistakes"),
+    [
+        *((text, 90, 0) for text in ("90", ' "90"\r', "90S", "90.0", "\x1b[1m90\x1b[0m")),
+        *((text, 3600, 1) for text in ("0", "-1", "5m", "86401")),
+        ("", 3600, 0),
+    ],
+)
+def test_a_timeout_is_whole_seconds(text, seconds, mistakes):
+    settings = read(**{LOAD_TIMEOUT: text})
+    assert (settings.seconds[LOAD_TIMEOUT], len(settings.mistakes)) == (seconds, mistakes)

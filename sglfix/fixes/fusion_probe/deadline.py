@@ -11,21 +11,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-TIMEOUT = "SGLFIX_FUSION_TIMEOUT_SECONDS"
-# Creation may include a build of FlashInfer's kernels, which takes minutes.
-_DEFAULT_S = 600
-_LONGEST_S = 86400
-
-
-def seconds_allowed(say: Callable[[str], None]) -> int:
-    # `docker run --env-file` keeps quotes and carriage returns in a value.
-    text = os.environ.get(TIMEOUT, "").strip().strip("'\"")
-    with suppress(ValueError):
-        if 0 < (seconds := int(text or _DEFAULT_S)) <= _LONGEST_S:
-            return seconds
-    say(f"{TIMEOUT} must be whole seconds from 1 to {_LONGEST_S}, so it counts as {_DEFAULT_S}.")
-    return _DEFAULT_S
-
 
 @contextmanager
 def deadline(seconds: int) -> Iterator[Callable[[str], None]]:

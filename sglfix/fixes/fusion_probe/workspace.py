@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from sglfix.fixes.fusion_probe import needs
-from sglfix.fixes.fusion_probe.deadline import TIMEOUT, deadline, seconds_allowed
+from sglfix.fixes.fusion_probe.deadline import deadline
 from sglfix.fixes.fusion_probe.groups import tp_group
 from sglfix.fixes.fusion_probe.probe import Finding, describe, failures, probe
 from sglfix.fixes.fusion_probe.vote import summary, vote
 from sglfix.fixes.site import Function, Site
+from sglfix.settings import FUSION_TIMEOUT, seconds_of
 
 _MOST_FUSED_TOKENS = 2048
 
@@ -47,7 +48,7 @@ def create_by_vote(site: Site) -> None:
                 initialize(manager, *args, **kwargs)
                 return
             request = inspect.signature(initialize).bind(manager, *args, **kwargs).arguments
-            seconds = seconds_allowed(site.say)
+            seconds = seconds_of(FUSION_TIMEOUT)
             with deadline(seconds) as set_message:
                 creation = _Creation(site, request, seconds, set_message)
                 creation.run(manager, partial(initialize, manager, *args, **kwargs))
@@ -156,5 +157,5 @@ class _Creation:
         self.set_message(
             f"stopping the server: the all-reduce fusion workspace is not ready after "
             f"{self.seconds} s. Rank {self.rank} {failed}{state}. Start with "
-            f"--enforce-disable-flashinfer-allreduce-fusion, or raise {TIMEOUT}."
+            f"--enforce-disable-flashinfer-allreduce-fusion, or raise {FUSION_TIMEOUT}."
         )
