@@ -184,14 +184,19 @@ def test_only_the_faulty_header_is_repaired_and_only_it_moves_b300(version, tmp_
 
 
 @pytest.mark.sglang
-@pytest.mark.skipif(
-    shutil.which("nvcc") or Path("/usr/local/cuda").exists(), reason="has a toolkit"
-)
-def test_without_a_toolkit(tmp_path):
+@pytest.mark.parametrize("missing", ["nvcc", "toolkit"])
+def test_without_a_compiler(missing, tmp_path):
     machine = Machine(tmp_path)
-    del machine.gpu.environ["CUDA_HOME"]
-    with pytest.raises(AssertionError, match="CUDA_HOME"):
-        machine.build({}, SGLFIX_DEEPGEMM_GUARD="off")
+    if missing == "nvcc":
+        machine.gpu.environ["CUDA_HOME"] = str(tmp_path)
+        stock = machine.build({"plain": machine.case()}, SGLFIX_DEEPGEMM_GUARD="off")
+        assert stock["plain"]["kernels"] == ["deepgemm"]
+    elif shutil.which("nvcc") or Path("/usr/local/cuda").exists():
+        pytest.skip("this machine has a CUDA toolkit")
+    else:
+        del machine.gpu.environ["CUDA_HOME"]
+        with pytest.raises(AssertionError, match="CUDA_HOME"):
+            machine.build({}, SGLFIX_DEEPGEMM_GUARD="off")
     sparse = machine.model("sparse", SPARSE)
     built = machine.build({"plain": machine.case(), "sparse": machine.case(model=sparse)})
     assert built["plain"]["kernels"] == ["cutlass"]

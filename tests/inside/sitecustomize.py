@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from types import SimpleNamespace
 
 import wrapt
@@ -31,3 +32,20 @@ def simulate_deepgemm(configurer):
         configurer._is_cuda, configurer.get_device_sm = True, lambda: 90
         configurer.ENABLE_JIT_DEEPGEMM = configurer._compute_enable_deep_gemm()
         configurer._DEEPGEMM_BUILD = "cuda"
+
+
+@wrapt.when_imported("sglang.srt.layers.quantization.fp8")
+def simulate_fp8_hardware(fp8):
+    """Takes SGLang's GPU path for FP8 layers. Only DeepGEMM's kernel computes anything."""
+    if os.environ.get("SIMULATED_GPU_HAS_DEEPGEMM") and hasattr(
+        fp8.torch.ops.sglang, "deep_gemm_fp8_fp8_bf16_nt"
+    ):
+        torch, fp8._is_cpu = fp8.torch, False
+        kernels = sys.modules[f"{fp8.__name__}_kernel"]
+        kernels.enable_sgl_per_token_group_quant_8bit = True
+        kernels.sgl_per_token_group_quant_8bit = lambda *args, **kwargs: None
+        kernels.sgl_per_token_group_quant_8bit_jit = kernels.sgl_per_token_group_quant_8bit
+        on_cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+        operator = torch.ops.sglang.deep_gemm_fp8_fp8_bf16_nt.default
+        kernels.deep_gemm_fp8_fp8_bf16_nt = lambda *args: operator.redispatch(on_cuda, *args)
+        kernels.get_device_name = torch.cuda.get_device_name
