@@ -1,14 +1,14 @@
 """Every known failure. The first entry that matches counts, so narrow ones come first."""
 
 from sglfix.failures.failure import Failure, Signature
+from sglfix.failures.phases import DEEPGEMM_WARMUP, SERVING
 
 __all__ = ["FAILURES", "Failure"]
 
-_STARTING = "(?!serving)"
+_STARTING = f"(?!{SERVING})"
 _GPU_FULL = (
-    r"(?:CUDA|HIP)(?: error| failure)?:? (?:2 )?'?out of memory|OutOfMemoryError|ERROR_OUT_OF_MEMORY"
-    r"|cudaErrorMemoryAllocation|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure.{0,6}out of memory"
-    r"|\[CUDA\]: out of memory|[Cc]uda error.{0,200}out of memory"
+    r"(?:CUDA|Cuda|HIP).{0,200}out of memory|torch\.(?:cuda\.)?OutOfMemoryError|ERROR_OUT_OF_MEMORY"
+    r"|cudaErrorMemoryAllocation|CUBLAS_STATUS_ALLOC_FAILED"
 )
 _BAD_ADDRESS = r"illegal memory access|ILLEGAL_ADDRESS|cudaErrorIllegalAddress"
 _NOT_CAPTURABLE = (
@@ -27,14 +27,18 @@ _PREFILL_GRAPH = (
 _IN_DEEPGEMM = r"/deep_?gemm(?:_wrapper)?/"
 _IN_EXPERTS = r"grouped_|moe_runner/deep_gemm|mega_moe"
 _FUSION = r"flashinfer_comm_fusion|allreduce_fusion|allreduce_residual_rmsnorm"
-_WORKSPACE_FAILED = r"Failed to initialize FlashInfer.{0,30}workspace"
+_WORKSPACE_FAILED = r"Failed to initialize FlashInfer workspace(?!.*sglfix's probe)"
+_NONE_HAS_NO_VIEW = r"'NoneType' object has no attribute 'view'"
 _JIT = r"(?i)\.cache/|jit|ninja|/ld:|triton|inductor|deep_?gemm|flashinfer|tvm.ffi"
 _TIMED_OUT = (
     r"Watchdog caught collective operation timeout|[Ww]atchdog timeout \(|DistStoreError"
     r"|(?:c10d|gloo|[Ss]ocket|wait).{0,200}(?:[Tt]imed out|[Tt]imeout)|Timed out waiting \d+ms"
     r"|DeepEP.{0,20}timeout"
 )
-_WITHOUT_GRAPHS = "Starting with {no_decode_graph} avoids the capture, and slows decoding a lot."
+_WITHOUT_GRAPHS = (
+    "Starting with {no_decode_graph} avoids decode graphs, and slows decoding a lot.",
+    "Starting with {no_prefill_graph} avoids prefill graphs.",
+)
 _FIND_THE_KERNEL = (
     "CUDA reports such a fault late, so start once with CUDA_LAUNCH_BLOCKING=1 to find the kernel."
 )
@@ -105,7 +109,10 @@ _OF_MEMORY = (
     ),
     Failure(
         "fusion-workspace-failed",
-        (Signature(_WORKSPACE_FAILED, unless="cudaErrorInsufficientDriver"),),
+        (
+            Signature(_WORKSPACE_FAILED, unless="cudaErrorInsufficientDriver"),
+            Signature(_TIMED_OUT, after=_WORKSPACE_FAILED),
+        ),
         "A rank could not create its all-reduce fusion workspace, for which the others wait.",
         ("Start with {no_fusion}.",),
         fix="fusion-probe",
@@ -169,7 +176,7 @@ _OF_COMPILE_AND_CAPTURE = (
             # Dynamo puts the name of the error that it caught into its own message.
             Signature(r"graph failed: RuntimeError: Cannot call CUDAGeneratorImpl::current_seed"),
         ),
-        "torch.compile compiled or recompiled code inside a CUDA graph capture, which CUDA forbids.",
+        "torch.compile recompiles code inside a CUDA graph capture, which CUDA forbids.",
         ("Start without --enable-torch-compile.",),
         fix="capture-state",
         upstream=_sglang(6033, 6342),
@@ -179,7 +186,7 @@ _OF_COMPILE_AND_CAPTURE = (
         (Signature(_NOT_CAPTURABLE),),
         "The model made a call that is not permitted in a CUDA graph capture, such as a wait for "
         "the GPU. The innermost frames name it.",
-        ("Start without --enable-torch-compile, if that is on.", _WITHOUT_GRAPHS),
+        ("Start without --enable-torch-compile, if that is on.", *_WITHOUT_GRAPHS),
         upstream=_sglang(7918),
     ),
 )
@@ -188,9 +195,8 @@ _OF_FUSION = (
     Failure(
         "fusion-returned-none",
         (
-            Signature(
-                r"'NoneType' object has no attribute 'view'", near=f"{_FUSION}|{_WORKSPACE_FAILED}"
-            ),
+            Signature(_NONE_HAS_NO_VIEW, near=_FUSION),
+            Signature(_NONE_HAS_NO_VIEW, after=_WORKSPACE_FAILED),
         ),
         "The all-reduce fusion workspace could not be created, and a compiled graph got None from "
         "the fused op.",
@@ -203,8 +209,7 @@ _OF_FUSION = (
         (
             Signature(
                 f"^Thread |{_TIMED_OUT}",
-                near=r"create_allreduce_fusion_workspace|(?:in|^|\n) *(?:ensure_workspace_initialized"
-                r"|pre_initialize_workspaces)",
+                near=r"create_allreduce_fusion_workspace|ensure_workspace_initialized",
             ),
         ),
         "The start hangs in the rendezvous that creates the all-reduce fusion workspace.",
@@ -405,7 +410,7 @@ _OF_KERNELS = (
         "deepep-buffer",
         (Signature(r"deep_ep\.cpp:\d+.{0,40}invalid argument"),),
         "DeepEP could not set up its buffer. Its creation at the first capture is suspected.",
-        ("Check that the ranks can map each other's GPU memory.", _WITHOUT_GRAPHS),
+        ("Check that the ranks can map each other's GPU memory.", *_WITHOUT_GRAPHS),
         upstream=_sglang(29942),
     ),
     Failure(
@@ -439,7 +444,7 @@ _OF_KERNELS = (
     Failure(
         "illegal-address",
         (Signature(_BAD_ADDRESS),),
-        "A GPU kernel made an illegal memory access. This is a bug, and not a lack of memory.",
+        "A GPU kernel made an illegal memory access. The log does not say which.",
         (_FIND_THE_KERNEL,),
     ),
     Failure(
@@ -470,9 +475,7 @@ _OF_CHECKPOINTS = (
         (Signature(r"Could not \w+ on process ID.{0,20}OS call failed"),),
         "cuda-checkpoint could not reach some processes. It says this of one that has exited, and "
         "when it lacks permission.",
-        (
-            "Run `sglfix checkpoint PID` as the server's user. It picks the processes that use CUDA.",
-        ),
+        ("Run `sglfix checkpoint PID` as the server's user. It picks the right processes.",),
         fix="checkpoint",
         upstream="NVIDIA/cuda-checkpoint#37",
         role="lasting",
@@ -548,7 +551,7 @@ _OF_WAITING = (
     ),
     Failure(
         "deepgemm-slow-warmup",
-        (Signature(_TIMED_OUT, phase="the DeepGEMM warm-up"),),
+        (Signature(_TIMED_OUT, phase=DEEPGEMM_WARMUP),),
         "The start ran out of time in DeepGEMM's warm-up, which can take 20 minutes.",
         (
             "Keep DeepGEMM's cache between starts, and give the start-up probe more time.",
@@ -582,7 +585,14 @@ _OF_WAITING = (
     ),
     Failure(
         "killed",
-        (Signature(r"(?i:exit ?code)[:= ]+(?:-9|137)\b|(?:^|\d |: )Killed(?:$|  )|by SIGKILL"),),
+        (
+            Signature(r"[Ee]xit code:? -9\b"),
+            # After a worker's death, SGLang's launcher kills itself.
+            Signature(
+                r"(?i:exit ?code|exited with code)[:= ]+137\b|(?:^|\d |: )Killed(?:$|  )",
+                after=r"(?is)\A(?!.*sigquit)",
+            ),
+        ),
         "A process was killed by SIGKILL. Most often the host or the container ran out of main "
         "memory; a failed liveness probe does it too.",
         ("Look for an OOM kill in `dmesg` or `kubectl describe pod`, and raise the memory limit.",),

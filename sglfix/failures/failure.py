@@ -14,7 +14,9 @@ class Signature:
     message: str
     """Found in the error's own text."""
     near: str = ""
-    """Found in its traceback, or in the errors just before it."""
+    """Found in its traceback."""
+    after: str = ""
+    """Found in the errors and warnings that came before it in this start."""
     unless: str | None = None
     """Not found in its traceback."""
     phase: str = ""
@@ -23,7 +25,8 @@ class Signature:
     def matches(self, message: str, traceback: str, before: str, phase: str) -> bool:
         return bool(
             re.search(self.message, message)
-            and re.search(self.near, f"{before}\n{traceback}")
+            and re.search(self.near, traceback)
+            and re.search(self.after, before)
             and not (self.unless and re.search(self.unless, traceback))
             and re.match(self.phase, phase)
         )

@@ -1,0 +1,132 @@
+"""Name the first cause of a failure in a server's log, and its remedy."""
+
+import argparse
+import io
+import json
+import re
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sglfix.failures.spellings import numbers_of
+from sglfix.runtime.messages import printable, say
+
+if TYPE_CHECKING:
+    from sglfix.failures.diagnosis import Diagnosis
+
+_LONGEST_SHOWN = 600
+_NOT_TEXT = re.compile(rb"[\0-\6\x0e-\x1a\x1c-\x1f]")
+
+
+class _UnreadableError(Exception):
+    pass
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "log", nargs="?", default="-", metavar="LOG", help="a file (default: standard input)"
+    )
+    parser.add_argument(
+        "--release",
+        type=_release,
+        metavar="VERSION",
+        help="spell the remedy for this SGLang release (default: the one that the log names)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name = "standard input" if arguments.log == "-" else repr(arguments.log)
+    try:
+        with _open(arguments.log) as log:
+            report = _report(_read(log, arguments.release))
+    except (OSError, _UnreadableError) as error:
+        say(f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
+        return 2
+    text = json.dumps(report, indent=2) if arguments.json else _as_text(report)
+    encoding = sys.stdout.encoding or "ascii"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _release(text: str) -> str:
+    if not numbers_of(text):
+        raise argparse.ArgumentTypeError(f"{text!a} is not a release such as 0.5.12")
+    return text.removeprefix("v")
+
+
+def _open(name: str) -> io.BufferedReader:
+    if name != "-":
+        return Path(name).expanduser().open("rb")
+    if sys.stdin is None or sys.stdin.isatty():
+        raise _UnreadableError("name a log file, or pipe one in")
+    return open(sys.stdin.fileno(), "rb", closefd=False)
+
+
+def _read(log: io.BufferedReader, release: str | None) -> "Diagnosis":
+    # Imported here, so that the other commands do not pay for compiling the patterns.
+    from sglfix.failures.diagnosis import diagnose
+    from sglfix.failures.lines import lines_of
+    from sglfix.failures.skimming import skim
+
+    if not (start := log.peek()):
+        raise _UnreadableError("it is empty")
+    diagnosis = diagnose(lines_of(skim(log)), release)
+    # Judged last, since a crash or a rotation can leave rubbish at the start of a good log.
+    found_nothing = diagnosis.outcome == "no-failure" and not diagnosis.phase
+    if found_nothing and len(_NOT_TEXT.findall(start)) > len(start) / 20:
+        raise _UnreadableError("it is not UTF-8 text. Pipe it through zcat or iconv first")
+    return diagnosis
+
+
+def _report(diagnosis: "Diagnosis") -> dict[str, Any]:
+    failure = diagnosis.failure
+    cause, remedy = (failure.cause, failure.remedy(diagnosis.release)) if failure else (None, None)
+    if diagnosis.outcome == "stopped":
+        cause = f"The log stops with no error, during {diagnosis.phase}."
+        remedy = remedy or (
+            "If the server still runs, `py-spy dump --pid PID` shows where each rank waits. If it "
+            "is gone, look for an OOM kill or a failed start-up probe."
+        )
+    return {
+        "outcome": diagnosis.outcome,
+        "name": failure and failure.name,
+        "cause": cause,
+        "fix": diagnosis.fix,
+        "evidence": list(map(_shown, diagnosis.evidence)),
+        "remedy": remedy,
+        "upstream": (failure and failure.upstream) or None,
+        "phase": diagnosis.phase or None,
+        "source": _shown(diagnosis.source) or None,
+        "release": diagnosis.release and _shown(diagnosis.release),
+    }
+
+
+def _shown(text: str) -> str:
+    from sglfix.failures.redaction import redact
+
+    text = printable(redact(text))
+    half = _LONGEST_SHOWN // 2
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} ... {text[-half:]}"
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    if report["outcome"] == "no-failure":
+        seen = "The server was serving" if report["phase"] else "It shows no SGLang start either"
+        return f"No failure in this log. {seen}."
+    fix = report["fix"]
+    if fix:
+        is_command = fix == "checkpoint"
+        fix = "sglfix checkpoint" if is_command else f"{fix} (`sglfix doctor` shows if it applies)"
+    rows = {
+        "Cause": report["cause"] or "Unknown. The first error is below.",
+        "From": report["source"],
+        "Remedy": report["remedy"],
+        "Fix": fix,
+        "Upstream": report["upstream"],
+    }
+    wrapper = textwrap.TextWrapper(
+        100, subsequent_indent=" " * 10, break_long_words=False, break_on_hyphens=False
+    )
+    lines = [wrapper.fill(f"{label + ':':10}{text}") for label, text in rows.items() if text]
+    return "\n".join([*lines, "Evidence:", *(f"  {line}" for line in report["evidence"])])
