@@ -75,7 +75,7 @@ def _read(log: io.BufferedReader, release: str | None) -> "Diagnosis":
     # Judged last, since a crash or a rotation can leave rubbish at the start of a good log.
     found_nothing = diagnosis.outcome == "no-failure" and not diagnosis.phase
     if found_nothing and len(_NOT_TEXT.findall(start)) > len(start) / 20:
-        raise _UnreadableError("it is not UTF-8 text. Pipe it through zcat or iconv first")
+        raise _UnreadableError("it is not text. If it is compressed, pipe it through zcat")
     return diagnosis
 
 

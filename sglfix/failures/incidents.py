@@ -39,6 +39,9 @@ _SURVIVED = re.compile(
     r"|^\[?W\d{3,4} "
 )
 _OWN_STOP = re.compile(r"\[sglfix\] (?:stopping|refusing)|still loading after")
+# A cut could part a secret from the name or the @ by which it is redacted.
+_CUT_WORD = re.compile(r"\A\S{0,400}\s")
+_CUT_ADDRESS = re.compile(r"://\S{0,400}\Z")
 _LONGEST_LINE = 2000
 _MOST_FRAMES = 300
 _MOST_LINKS = 8
@@ -79,12 +82,9 @@ class Reader:
         for line in lines:
             if line is GAP or len(self._open) > _MOST_SOURCES:
                 self._open.clear()
-            # A record that follows a progress bar shares its line.
-            header = _HEADER.search(line.text)
-            if header and header.start() and not _QUOTING.search(line.text, 0, header.start()):
-                line = line._replace(text=line.text[header.start() :])
-            if event := self._take(_shortened(line)):
-                yield event
+            for text in _records(line.text):
+                if event := self._take(Line(line.source, _shortened(text))):
+                    yield event
 
     def _take(self, line: Line) -> Incident | Progress | None:
         text = body_of(line.text)
@@ -197,15 +197,22 @@ def _add_link(incident: Incident, text: str) -> None:
         incident.links.append([text])
 
 
-def _shortened(line: Line) -> Line:
+def _records(text: str) -> list[str]:
+    """A record that follows a progress bar shares its line."""
+    header = _HEADER.search(text)
+    if header and header.start() and not _QUOTING.search(text, 0, header.start()):
+        return [text[: header.start()], text[header.start() :]]
+    return [text]
+
+
+def _shortened(text: str) -> str:
     """Its start, which says what it is, and the part around the first sign of trouble."""
-    if len(line.text) <= _LONGEST_LINE:
-        return line
-    half = _LONGEST_LINE // 2
-    trouble = _TROUBLE.search(line.text.lower())
-    if not trouble or trouble.start() < _LONGEST_LINE - half // 2:
-        return line._replace(text=line.text[: _LONGEST_LINE + half])
-    # A cut inside a word could leave a key without the name by which it is redacted.
-    around = line.text[trouble.start() - half // 2 : trouble.start() + half]
-    around = re.sub(r"\A\S{0,400}\s\S*", "", around)
-    return line._replace(text=f"{line.text[:200].rpartition(' ')[0]} ... {around}")
+    if len(text) <= _LONGEST_LINE:
+        return text
+    trouble = _TROUBLE.search(text.lower())
+    middle = trouble.start() if trouble else 0
+    if middle < _LONGEST_LINE // 2:
+        parts = [text[:_LONGEST_LINE]]
+    else:
+        parts = [text[:200], _CUT_WORD.sub("", text[middle - 500 : middle + 1000])]
+    return " ... ".join(_CUT_ADDRESS.sub("", part) for part in parts)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from sglfix.failures.skimming import folded
+
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))|\0+|\ufeff"
 )
@@ -38,16 +40,23 @@ GAP = Line("", "\0")
 
 def lines_of(blocks: Iterable[bytes]) -> Iterator[Line]:
     unfinished: dict[str, str] = {}
+    may_lack_its_start = False
     for block in blocks:
         if not block:
             unfinished.clear()
+            may_lack_its_start = True
             yield GAP
         for record in filter(None, block.decode(errors="replace").split("\n")):
             stream, text, is_partial = _unwrap(record.removeprefix("\ufeff"))
+            if may_lack_its_start:
+                may_lack_its_start = is_partial
+                if stream:
+                    continue
             text = unfinished.pop(stream, "") + text
-            if is_partial and len(text) < _LONGEST_JOINED:
-                unfinished[stream] = text
-            else:
+            is_too_long = len(text) > _LONGEST_JOINED
+            if is_partial:
+                unfinished[stream] = folded(text) if is_too_long else text
+            if is_too_long or not is_partial:
                 yield from _split(text)
     for text in unfinished.values():
         yield from _split(text)

@@ -2,7 +2,9 @@
 
 import re
 
-_NAME = r"(?:key|(?<!new.)token|secret|passw(?:or)?d|credentials?|signature|\bsig|authorization)"
+_NAME = (
+    r"(?:key|token(?!:\ \d{1,9}\b)|secret|passw(?:or)?d|credentials?|signature|\bsig|authorization)"
+)
 _VALUE = r"""(?:\\?"[^"]*"?|\\?'[^']*'?|\S+)"""
 _SECRETS = re.compile(
     rf"""(?P<kept>

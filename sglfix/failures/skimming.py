@@ -7,7 +7,7 @@ are read whole, and of the middle only the blocks around an alarm.
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import AnyStr, BinaryIO
 
 _BLOCK = 1 << 16
 _BLOCKS_AT_EACH_END = 16
@@ -50,6 +50,11 @@ def skim(log: BinaryIO) -> Iterator[bytes]:
     yield from [b""] * (passed_count > len(passed)) + list(passed)
 
 
+def folded(piece: AnyStr) -> AnyStr:
+    """How the next piece of an endless line begins: with what the line is, and an overlap."""
+    return piece[:200] + piece[-1000:]
+
+
 def _blocks(log: BinaryIO) -> Iterator[bytes]:
     rest = b""
     while fresh := log.read(_BLOCK):
@@ -60,8 +65,7 @@ def _blocks(log: BinaryIO) -> Iterator[bytes]:
             rest = block
             continue
         else:
-            # An endless line is folded. Its pieces overlap, and its start says what it is.
-            rest = block[:200] + block[-1000:]
+            rest = folded(block)
         yield block
     if rest:
         yield rest
