@@ -68,6 +68,7 @@ FORMATS = {
     "cri": _cri,
     "ray": _prefixed("\x1b[36m(SchedulerActor pid=7, ip=192.0.2.1)\x1b[0m "),
     "srun": _prefixed(" 3: "),
+    "journalctl": _prefixed("Mar 01 10:00:00 node1 python[77]: "),
     "crlf": lambda log: log.replace("\n", "\r\n"),
     "coloured": lambda log: log.replace("Error", "\x1b[1;35mError\x1b[0m"),
     "after a bar": lambda log: re.sub(r"(?m)^(?=\[2026)", "\rLoading:  5%|#  | 1/20 [00:01]", log),

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import socket
 import subprocess
 import sys
 
@@ -18,8 +19,8 @@ from test_failures import ADDRESS, CAPTURING, DEEPGEMM, EXAMPLES, OOM, READY, SI
 
 from sglfix.failures.catalogue import FAILURES
 from sglfix.failures.redaction import redact
-from tools.environments import NEWEST, python_for
-from tools.server import STOCK, clean_environ
+from tools.environments import NEWEST
+from tools.server import PLAIN_ARGUMENTS, STOCK, clean_environ, free_port
 
 DECODE = record("Decode batch, #running-req: 3, gen throughput (token/s): 91.42")
 BAD_REQUEST = record("Request failed: ")[:-1] + traceback("ValueError: the input is too long")
@@ -35,6 +36,12 @@ def explain(data, *arguments, **environ):
 def name_in(log):
     failure = diagnosed(log).failure
     return failure and failure.name
+
+
+def shuffled(ranks, chance):
+    turns = [lines for lines in ranks for _ in lines]
+    chance.shuffle(turns)
+    return "".join(lines.pop(0) for lines in turns)
 
 
 def test_text_and_json_from_a_file_or_a_pipe(tmp_path):
@@ -62,6 +69,7 @@ def test_unknown_shows_the_first_error():
     [
         "hello\n",
         READY + BAD_REQUEST + DECODE,
+        READY + record("A client left: Connection reset by peer"),
         record("Ignore import error when loading a: No such file or directory: 'nvcc'") + READY,
         READY + "Capturing batches (bs=1): 5%|\n",
         READY + record("SIGTERM received. Draining") + traceback("RuntimeError: loop is closed"),
@@ -101,9 +109,25 @@ def test_shuffled_ranks_give_the_cause_and_not_its_effect(chance, labelled):
         [f"{rank}: " * labelled + line for line in log.splitlines(keepends=True)]
         for rank, log in enumerate(logs)
     ]
-    turns = [lines for lines in ranks for _ in lines]
-    chance.shuffle(turns)
-    assert name_in("".join(lines.pop(0) for lines in turns)) == "gpu-out-of-memory"
+    assert name_in(shuffled(ranks, chance)) == "gpu-out-of-memory"
+
+
+@given(
+    st.randoms(use_true_random=False),
+    st.sampled_from(["compile-in-capture", "deepgemm-illegal-address", "load-barrier"]),
+)
+def test_ranks_that_die_alike_at_once(chance, name):
+    ranks = [EXAMPLES[name].splitlines(keepends=True) for _ in range(4)]
+    assert name_in(shuffled(ranks, chance)) == name
+
+
+def test_a_traceback_without_its_start():
+    assert name_in(crash(ADDRESS, DEEPGEMM).split("\n", 1)[1]) == "deepgemm-illegal-address"
+
+
+def test_an_error_that_is_logged_before_its_traceback():
+    log = record(ADDRESS) + crash(ADDRESS, DEEPGEMM)
+    assert name_in(log) == "deepgemm-illegal-address"
 
 
 def test_another_ranks_frames_do_not_earn_a_fix():
@@ -231,10 +255,23 @@ def test_it_does_not_wait_on_a_terminal():
 @pytest.mark.sglang
 @pytest.mark.parametrize("release", [LIGHTEST, NEWEST])
 @pytest.mark.parametrize("argument", ["--no-such-flag", "--tp-size=3 --nnodes=2"])
-def test_real_sglang_rejects_an_argument(release, argument, models):
-    arguments = f"--model-path={models['llama']}", "--device=cpu", *argument.split()
-    result = run(python_for(release), *STOCK, *arguments, check=False, SGLANG_USE_CPU_ENGINE="1")
+def test_real_sglang_rejects_an_argument(release, argument, models, tmp_path):
+    arguments = f"--model-path={models['llama']}", "--device=cuda", *argument.split()
+    gpu = SimulatedGpu(release, tmp_path)
+    result = run(gpu.python, *STOCK, *arguments, check=False, **gpu.environ)
     assert name_in(result.stdout + result.stderr) == "rejected-argument"
+
+
+@pytest.mark.sglang
+@pytest.mark.parametrize("release", [LIGHTEST, NEWEST])
+def test_real_sglang_finds_its_port_in_use(release, models, tmp_path):
+    gpu = SimulatedGpu(release, tmp_path)
+    with socket.create_server(("127.0.0.1", free_port())) as taken:
+        arguments = [f"--model-path={models['llama']}", "--device=cuda", *PLAIN_ARGUMENTS]
+        arguments.append(f"--dist-init-addr=127.0.0.1:{taken.getsockname()[1]}")
+        arguments.append(f"--port={free_port()}")
+        result = run(gpu.python, *STOCK, *arguments, check=False, **gpu.environ)
+    assert name_in(result.stdout + result.stderr) == "port-in-use"
 
 
 @pytest.mark.sglang
@@ -248,7 +285,7 @@ def test_a_real_server_from_its_start_to_its_death(release, models, tmp_path):
             for each in psutil.Process(server.process.pid).children(recursive=True)
             if each.name().startswith("sglang::scheduler")
         ]
-        if release == NEWEST:  # The old launcher does not always notice.
+        if release == NEWEST:
             scheduler.kill()
             server.process.wait(120)
             assert name_in(server.output()) == "killed"

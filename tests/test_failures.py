@@ -34,7 +34,8 @@ EXAMPLES = {
     "after 600 s. Rank 0 waits for rank 1.\n",
     "load-deadline": crash("ValueError: some ranks were still loading after 3600 s"),
     "sglfix-refused": "[sglfix] refusing to start, as SGLFIX_STRICT is on: a fix is unbound\n",
-    "recapture-out-of-memory": READY
+    "recapture-out-of-memory": READY + crash(OOM, f"{RUNNER}:recapture_if_needed"),
+    "weight-update-out-of-memory": READY
     + crash(OOM, "runner.py:update_weights_from_disk", "runner.py:init_device_graphs"),
     "fusion-workspace-failed": NO_WORKSPACE + CAPTURING + TIMEOUT,
     "capture-out-of-memory": crash(OOM) + then(MASK, f"{RUNNER}:capture"),
@@ -91,6 +92,7 @@ EXAMPLES = {
     "disk-full": crash("OSError: [Errno 28] No space left on device"),
     "load-barrier": crash(BARRIER) + SIGQUIT,
     "deepgemm-slow-warmup": record("Try DeepGEMM JIT Compiling for <GEMM> N=7168") + TIMEOUT,
+    "scheduler-stuck": READY + record("Watchdog timeout (self.watchdog_timeout=300)"),
     "peer-timeout": CAPTURING + TIMEOUT + SIGQUIT,
     "peer-lost": crash("RuntimeError: [gloo/pair.cc:5] Connection closed by peer [192.0.2.1]:7"),
     "killed": traceback("EOFError", "sglang/launch_server.py:<module>")
@@ -172,7 +174,7 @@ def test_a_look_alike_is_credited_to_no_fix(case):
 
 
 @pytest.mark.parametrize("name", FAILURES)
-def test_a_quoted_or_outlived_signature_is_no_failure(name):
+def test_a_quoted_signature_is_no_failure(name):
     quoted = repr(EXAMPLES[name])
     log = record(f"server_args=ServerArgs(served_model_name={quoted})") + READY
     log += record(f"Receive: obj=GenerateReqInput(text={quoted})")
@@ -186,8 +188,10 @@ def test_a_quoted_or_outlived_signature_is_no_failure(name):
     [
         ("deepgemm-illegal-address", "0.5.12", "deepgemm-guard"),
         ("deepgemm-illegal-address", "0.4.6", None),
-        ("recapture-out-of-memory", "0.5.12", "graph-eviction"),
-        ("recapture-out-of-memory", "1.0.1", None),
+        ("recapture-out-of-memory", "0.4.6", "graph-eviction"),
+        ("recapture-out-of-memory", "0.5.12", None),
+        ("weight-update-out-of-memory", "0.5.12", "graph-eviction"),
+        ("weight-update-out-of-memory", "1.0.1", None),
         ("recapture-out-of-memory", "9.9.9", "graph-eviction"),
     ],
 )
@@ -216,6 +220,7 @@ def test_remedies_name_only_what_the_release_has(release):
     for failure in FAILURES.values():
         remedy = failure.remedy(release)
         named = set(re.findall(r"--[\w-]+|SGL(?:ANG)?_\w+", remedy))
+        assert failure.fix_for(release) in (failure.fix, None)
         assert named <= options_of(release), failure.name
         # A release without fusion cannot have its failures.
         assert remedy or failure.name.startswith("fusion-")

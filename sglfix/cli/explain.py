@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import re
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -43,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     except (OSError, _UnreadableError) as error:
         say(f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
         return 2
+    except KeyboardInterrupt:  # As after `kubectl logs -f`, which never ends.
+        return 128 + signal.SIGINT
     text = json.dumps(report, indent=2) if arguments.json else _as_text(report)
     encoding = sys.stdout.encoding or "ascii"
     print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,7 +1,7 @@
 """Every known failure. The first entry that matches counts, so narrow ones come first."""
 
 from sglfix.failures.failure import Failure, Signature
-from sglfix.failures.phases import DEEPGEMM_WARMUP, SERVING
+from sglfix.failures.phases import CAPTURE, DEEPGEMM_WARMUP, SERVING
 
 __all__ = ["FAILURES", "Failure"]
 
@@ -21,6 +21,9 @@ _COMPILING = (
     r"|InternalTorchDynamoError|BackendCompilerFailed|InductorError"
 )
 _CAPTURING = r"graph_runner\.py|Capture .{0,30}graph failed"
+_RECAPTURE_FOR_WEIGHTS = (
+    r"(?s)in update_weights.{0,4000}in init_(?:device_graphs|decode_cuda_graph)"
+)
 _PREFILL_GRAPH = (
     r"(?:piecewise|prefill|breakable)_cuda_graph|Piecewise CUDA Graph failed|prefill CUDA graph"
 )
@@ -30,10 +33,11 @@ _FUSION = r"flashinfer_comm_fusion|allreduce_fusion|allreduce_residual_rmsnorm"
 _WORKSPACE_FAILED = r"Failed to initialize FlashInfer workspace(?!.*sglfix's probe)"
 _NONE_HAS_NO_VIEW = r"'NoneType' object has no attribute 'view'"
 _JIT = r"(?i)\.cache/|jit|ninja|/ld:|triton|inductor|deep_?gemm|flashinfer|tvm.ffi"
+_STEP_TIMED_OUT = r"[Ww]atchdog timeout \("
 _TIMED_OUT = (
-    r"Watchdog caught collective operation timeout|[Ww]atchdog timeout \(|DistStoreError"
-    r"|(?:c10d|gloo|[Ss]ocket|wait).{0,200}(?:[Tt]imed out|[Tt]imeout)|Timed out waiting \d+ms"
-    r"|DeepEP.{0,20}timeout"
+    r"Watchdog caught collective operation timeout|DistStoreError|DeepEP.{0,20}timeout"
+    r"|(?:c10d|gloo|socket).{0,200}[Tt]imed out|Socket Timeout|wait timeout after|monitoredBarrier"
+    rf"|Timed out waiting \d+ms|{_STEP_TIMED_OUT}"
 )
 _WITHOUT_GRAPHS = (
     "Starting with {no_decode_graph} avoids decode graphs, and slows decoding a lot.",
@@ -89,23 +93,23 @@ _OF_SGLFIX = (
 _OF_MEMORY = (
     Failure(
         "recapture-out-of-memory",
-        (
-            Signature(_GPU_FULL, near=r"in recapture_if_needed"),
-            Signature(
-                _GPU_FULL,
-                near=r"(?s)in update_weights_from_disk.{0,4000}"
-                r"in init_(?:device_graphs|decode_cuda_graph)",
-            ),
-        ),
-        "GPU memory ran out while a running server recaptured its CUDA graphs. Each recapture, "
-        "after a change of return_hidden_states or a weight update, leaks memory.",
-        (
-            "Give all requests the same return_hidden_states, and update weights without "
-            "recapture_cuda_graph.",
-            "A lower {decode_batch} shrinks the leak.",
-        ),
+        (Signature(_GPU_FULL, near=r"in recapture_if_needed"),),
+        "GPU memory ran out as the server recaptured its CUDA graphs, which it does when "
+        "return_hidden_states changes between batches. Each recapture leaks memory.",
+        ("Give all requests the same return_hidden_states, or lower {decode_batch}.",),
         fix="graph-eviction",
-        upstream=_sglang(6440, 29384),
+        defect="hidden-states",
+        upstream=_sglang(6440),
+    ),
+    Failure(
+        "weight-update-out-of-memory",
+        (Signature(_GPU_FULL, near=_RECAPTURE_FOR_WEIGHTS),),
+        "GPU memory ran out as the server recaptured its CUDA graphs after a weight update, with "
+        "the old graphs still held.",
+        ("Update weights without recapture_cuda_graph, or lower {decode_batch}.",),
+        fix="graph-eviction",
+        defect="weight-updates",
+        upstream=_sglang(29384),
     ),
     Failure(
         "fusion-workspace-failed",
@@ -116,12 +120,16 @@ _OF_MEMORY = (
         "A rank could not create its all-reduce fusion workspace, for which the others wait.",
         ("Start with {no_fusion}.",),
         fix="fusion-probe",
+        defect="fusion-workspace",
         upstream=_sglang(24172),
         role="survivable",
     ),
     Failure(
         "capture-out-of-memory",
-        (Signature(_GPU_FULL, near=f"{_CAPTURING}|{_PREFILL_GRAPH}", phase=_STARTING),),
+        (
+            Signature(_GPU_FULL, near=f"{_CAPTURING}|{_PREFILL_GRAPH}", phase=_STARTING),
+            Signature(_GPU_FULL, phase=CAPTURE),
+        ),
         "GPU memory ran out during CUDA graph capture.",
         (
             "Lower --mem-fraction-static, or {decode_batch}.",
@@ -158,7 +166,8 @@ _OF_MEMORY = (
         "host-out-of-memory",
         (
             Signature(
-                r"OOMKilled|oom[-_]kill|[Oo]ut of memory: Killed process|task \d+: Out Of Memory"
+                r"OOMKilled(?!.{0,3}false)|oom[-_]kill|[Oo]ut of memory: Killed process"
+                r"|task \d+: Out Of Memory"
                 r"|node running low on memory|DefaultCPUAllocator: (?:can't allocate|not enough)"
                 r"|^MemoryError|std::bad_alloc|Cannot allocate memory(?! \[)"
             ),
@@ -215,6 +224,7 @@ _OF_FUSION = (
         "The start hangs in the rendezvous that creates the all-reduce fusion workspace.",
         ("Start with {no_fusion}.",),
         fix="fusion-probe",
+        defect="fusion-workspace",
         upstream=_sglang(29073, 24172),
         role="survivable",
     ),
@@ -244,6 +254,7 @@ _OF_RDMA = (
         "SGLang's validator splits a JSON map of NICs on its commas, and so rejects a correct one.",
         ("Give a plain list of NICs, or use SGLang 0.5.13 or later.",),
         fix="rdma-mapping",
+        defect="nic-map-validator",
         upstream=_sglang(20241),
     ),
     Failure(
@@ -563,6 +574,14 @@ _OF_WAITING = (
         role="effect",
     ),
     Failure(
+        "scheduler-stuck",
+        (Signature(_STEP_TIMED_OUT),),
+        "One step of a scheduler outlasted SGLang's watchdog. It hangs, or it waits for a rank "
+        "that does.",
+        ("Compare the ranks' stack dumps. If the step was only slow, raise --watchdog-timeout.",),
+        role="effect",
+    ),
+    Failure(
         "peer-timeout",
         (Signature(_TIMED_OUT),),
         "A rank timed out while it waited. That is a consequence: another rank died, hung or never "
@@ -573,10 +592,8 @@ _OF_WAITING = (
     Failure(
         "peer-lost",
         (
-            Signature(
-                r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited"
-                r"|ncclRemoteError|Failed to recv, got 0 bytes|TCPStore.{0,80}(?:shut down|Broken)"
-            ),
+            Signature(r"Connection (?:closed|reset) by", near=r"(?i)gloo|nccl|c10d|distributed"),
+            Signature(r"remote process exited|ncclRemoteError|Failed to recv, got 0 bytes"),
         ),
         "A rank lost its connection to another. That is a consequence, and this log does not say "
         "why the other one ended.",
@@ -586,7 +603,9 @@ _OF_WAITING = (
     Failure(
         "killed",
         (
-            Signature(r"[Ee]xit code:? -9\b"),
+            Signature(
+                r"[Ee]xit code:? -9\b|unexpectedly failed with (?:an exit code |exitcode=)9\b"
+            ),
             # After a worker's death, SGLang's launcher kills itself.
             Signature(
                 r"(?i:exit ?code|exited with code)[:= ]+137\b|(?:^|\d |: )Killed(?:$|  )",

@@ -11,7 +11,6 @@ from sglfix.failures.failure import Failure, Signature
 from sglfix.failures.incidents import Incident, Progress, Reader, body_of
 from sglfix.failures.lines import Line
 from sglfix.failures.spellings import numbers_of
-from sglfix.matrix.catalog import load_catalog
 
 _RELEASE = re.compile(
     r"(?:on SGLang |sglang(?::v|==|-)|[Ss][Gg][Ll]ang version:? )(\d\.[\w.]{3,30})"
@@ -23,6 +22,7 @@ _AFTERMATH = re.compile(
     r"|BrokenPipeError|Fatal Python error: Aborted|Actor\w*Error|actor died"
 )
 _SECOND_HAND = re.compile(r"watchdog thread terminated|what\(\): ")
+_BARE_ERROR = re.compile(r"(?:Piecewise CUDA Graph failed with error|[\w.]+Error): (.+)")
 _ASKED_TO_STOP = re.compile(r"SIGTERM received|KeyboardInterrupt")
 _LASTING = re.compile(
     "|".join(
@@ -49,15 +49,7 @@ class Diagnosis:
 
     @property
     def fix(self) -> str | None:
-        """The failure's fix, unless the matrix says that this release has none of its defects."""
-        name = self.failure.fix if self.failure else None
-        fix = load_catalog().get(name or "")
-        for variant in fix["variants"] if fix else []:
-            if fix and self.release in variant["releases"]:
-                shapes, defects = variant["shapes"], fix["defects"].items()
-                has_one = any(shapes.get(key) in each.get("affected", []) for key, each in defects)
-                return name if has_one else None
-        return name
+        return self.failure.fix_for(self.release) if self.failure else None
 
 
 def diagnose(lines: Iterable[Line], release: str | None = None) -> Diagnosis:
@@ -114,15 +106,24 @@ class _History:
         self._fresh = [each for each in self._fresh if each in kept]
 
     def first_cause(self) -> Diagnosis | None:
+        traced = "\n".join(
+            text for each in self._fresh if each.frames for link in each.links for text in link
+        )
         earlier, found = self._outlived.copy(), []
         for incident in self._fresh:
-            diagnosis = _identify(incident, earlier)
-            if (rank := _rank(incident, diagnosis)) == _CAUSE:
-                return diagnosis
-            if rank is not None:
-                found.append((rank, diagnosis))
+            # Prefill runners log an error before its traceback, which says more.
+            bare = not incident.frames and _BARE_ERROR.match(body_of(incident.first.text))
+            if not (bare and bare[1] in traced):
+                diagnosis = _identify(incident, earlier)
+                if (rank := _rank(incident, diagnosis)) is not None:
+                    found.append((rank, diagnosis))
             earlier.append(incident.first.text)
-        return min(found, key=lambda each: each[0])[1] if found else None
+        if not found:
+            return None
+        first = min(found, key=lambda each: each[0])[1]
+        # Of ranks that die alike, one's traceback may have come through whole.
+        alike = (each for _, each in found if each.failure and first.error in each.evidence)
+        return first if first.failure else next(alike, first)
 
 
 def _rank(incident: Incident, diagnosis: Diagnosis) -> int | None:
@@ -134,7 +135,7 @@ def _rank(incident: Incident, diagnosis: Diagnosis) -> int | None:
     if role is None:
         if _AFTERMATH.search(diagnosis.error):
             return _AFTERWARDS
-        return _CAUSE if incident.fatal else _SUSPECT if incident.loud else None
+        return _CAUSE if incident.fatal and incident.links else _SUSPECT if incident.loud else None
     if role == "effect":
         return _SUSPECT
     if (role == "survivable" and not incident.fatal) or _SECOND_HAND.search(diagnosis.error):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sglfix.failures.spellings import spell
+from sglfix.matrix.catalog import load_catalog
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,26 @@ class Failure:
     steps: tuple[str, ...]
     """The remedy's sentences. `{name}` stands for an entry of `SPELLINGS`."""
     fix: str | None = None
+    defect: str | None = None
+    """Which of the fix's defects it comes from, if that is known."""
     upstream: str = ""
     """Where it was reported. Empty for a failure that is nobody's bug."""
     role: Literal["cause", "lasting", "survivable", "effect"] = "cause"
     """A lasting one counts although the server runs on. The last two yield to any other cause."""
+
+    def fix_for(self, release: str | None) -> str | None:
+        """The fix, unless the matrix says that it has nothing to mend in this release."""
+        if not (fix := load_catalog().get(self.fix or "")):
+            return self.fix
+        names = [self.defect] if self.defect else list(fix["defects"])
+        is_cleared = any(
+            release in variant["releases"]
+            and not any(
+                variant["shapes"].get(name) in fix["defects"][name]["affected"] for name in names
+            )
+            for variant in fix["variants"]
+        )
+        return None if is_cleared else self.fix
 
     def remedy(self, release: str | None) -> str:
         return " ".join(filter(None, (spell(step, release) for step in self.steps)))

@@ -91,6 +91,11 @@ class Reader:
         has_header = text != line.text or bool(_OTHER_HEADER.match(text))
         if not has_header and self._continues(line):
             return None
+        if line.source not in self._open and text.lstrip().startswith('File "'):
+            # The log begins in a traceback, as under `tail`.
+            headless = self._begin(Incident(line, self._phase, loud=False), "frames")
+            _add_frame(headless, text)
+            return headless
         if not _EXCEPTION.match(text):
             quote = _QUOTING.search(text)
             # SGLang's own words come before whatever it quotes.
@@ -125,9 +130,10 @@ class Reader:
     def _begin_traceback(self, line: Line, has_header: bool) -> Incident | None:
         incident, state = self._state(line.source)
         fatal = bool(_FATAL.search(line.text))
+        is_unfinished = incident and incident.loud and not incident.links
         if incident and state == "chain" and not has_header:
             self._begin(incident, "frames")
-        elif incident and state == "frames" and not incident.links and incident.fatal == fatal:
+        elif incident and state == "frames" and is_unfinished and incident.fatal == fatal:
             incident.ranks += 1
         else:
             warning = not fatal and bool(_SURVIVED.search(line.text))
@@ -161,8 +167,8 @@ class Reader:
             incident.links[-1].append(text)
         elif _EXCEPTION.match(text) and incident.ranks > len(incident.links):
             _add_link(incident, text)
-        elif state == "frames":
-            return text[0].isspace()  # Source code, which may quote any message.
+        elif (incident.frames or state == "frames") and text.startswith("    "):
+            pass  # Source code, which may quote any message.
         elif state == "message" and _goes_on(text):
             if len(incident.links[-1]) < _MOST_LINES_A_MESSAGE:
                 incident.links[-1].append(text)
@@ -192,6 +198,7 @@ def _add_frame(incident: Incident, text: str) -> None:
 def _add_link(incident: Incident, text: str) -> None:
     if not incident.links and incident.frames:
         incident.innermost = incident.frames[-1]
+    incident.loud = True
     incident.fatal |= bool(_FATAL.search(text))
     if len(incident.links) < _MOST_LINKS:
         incident.links.append([text])

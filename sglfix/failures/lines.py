@@ -18,6 +18,7 @@ _PREFIX = re.compile(
     | (?: (\[pod/[^]\s]{{1,300}}\])                   # kubectl --prefix
         | ([\w.-]{{1,100}})\ {{1,60}}\|               # Compose
         | (\([\w.: -]{{0,100}}pid=\d+[^)]{{0,100}}\)) # Ray
+        | \w{{3}}\ \d\d\ [\d:]{{8}}\ (\S+)\ \S+\]:      # journalctl
         | \ {{0,4}}(\d{{1,5}}):                       # srun --label
       ) (?:\ |$)
     | (\[rank\d+\]):\ ?                               # torch
@@ -78,7 +79,7 @@ def _unwrap(record: str) -> tuple[str, str, bool]:
 def _split(text: str) -> Iterator[Line]:
     """A progress bar redraws itself after a carriage return, under one prefix."""
     source = ""
-    for piece in _ESCAPE.sub("", text).replace("\n", "\r").split("\r"):
+    for piece in _ESCAPE.sub("", text).replace("\xa0", " ").replace("\n", "\r").split("\r"):
         names: list[str] = []
         for _ in range(_MOST_PREFIXES):
             if not (prefix := _PREFIX.match(piece)):

@@ -3,6 +3,7 @@
 import re
 
 SERVING = "serving"
+CAPTURE = "CUDA graph capture"
 DEEPGEMM_WARMUP = "the DeepGEMM warm-up"
 _LAUNCH = "the launch of the workers"
 _JOINING = "the set-up of torch.distributed, where the ranks meet"
@@ -19,9 +20,9 @@ _MARKS = (
     ("kernel set-up, after a DeepGEMM warm-up", r"DeepGEMM warmup(?:: 100%| done)"),
     (DEEPGEMM_WARMUP, r"DeepGEMM (?:warmup(?::| start)|JIT (?:Pre-Compile|Compiling))"),
     ("FlashInfer's autotuning", r"Running FlashInfer autotune"),
-    ("CUDA graph capture", r"Capture [\w -]{0,40}(?:graph|extend) begin"),
-    ("CUDA graph capture", r"Capturing (?:batches|num tokens)"),
-    ("CUDA graph capture", r"Compiling num tokens"),
+    (CAPTURE, r"Capture [\w -]{0,40}(?:graph|extend) begin"),
+    (CAPTURE, r"Capturing (?:batches|num tokens)"),
+    (CAPTURE, r"Compiling num tokens"),
     ("the set-up that follows graph capture", r"Capture [\w -]{0,40}(?:graph|extend) end"),
     (_FIRST_REQUEST, r"Uvicorn running on"),
     (SERVING, r"fired up and ready to roll"),

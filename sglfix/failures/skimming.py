@@ -6,7 +6,7 @@ are read whole, and of the middle only the blocks around an alarm.
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import AnyStr, BinaryIO
 
 _BLOCK = 1 << 16
@@ -24,7 +24,7 @@ _ALARMS = (
     b"fired up and ready",
 )
 # Each alarm has its own allowance, so a flood of one kind cannot hide another.
-_BLOCKS_AN_ALARM = 12
+_BLOCKS_AN_ALARM = 6
 _REQUEST = re.compile(rb"obj=.*")
 
 
@@ -34,9 +34,10 @@ def skim(log: BinaryIO) -> Iterator[bytes]:
     passed: deque[bytes] = deque(maxlen=_BLOCKS_AT_EACH_END)
     passed_count, owed = 0, _BLOCKS_AT_EACH_END
     for block in _blocks(log):
-        alarms = _alarms_in(block, filter(allowance.get, _ALARMS))
+        alarms = _alarms_in(block, [each for each in _ALARMS if allowance[each] > 0])
         for alarm in alarms:
-            allowance[alarm] -= 1
+            # Reading is paid by the line, so a block of very short ones counts several times.
+            allowance[alarm] -= 1 + (block.count(b"\n") + block.count(b"\r")) // 2000
         if alarms:
             yield from [b""] * (passed_count > 1) + list(passed)[-1:]
             passed.clear()
@@ -71,7 +72,7 @@ def _blocks(log: BinaryIO) -> Iterator[bytes]:
         yield rest
 
 
-def _alarms_in(block: bytes, alarms: Iterable[bytes]) -> list[bytes]:
+def _alarms_in(block: bytes, alarms: list[bytes]) -> list[bytes]:
     found = [alarm for alarm in alarms if alarm in block]
     # A logged request may quote anything, and must not use up an allowance.
     unquoted = _REQUEST.sub(b"", block) if found else b""
