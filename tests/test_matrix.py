@@ -37,6 +37,7 @@ AFFECTED = {
     "nic-lookup": ">=0.4.5.post2",
     "nic-map-validator": ">=0.5.9,<0.5.13",
     "nic-fixture": ">=0.5.3.post1",
+    "memory-advice": ">=0.4.3",
 }
 
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from sglfix import __version__
-from sglfix.cli import checkpoint, doctor, restore, status, topology
+from sglfix.cli import checkpoint, doctor, explain, restore, status, topology
 
-_COMMANDS = (doctor, status, topology, checkpoint, restore)
+_COMMANDS = (doctor, status, explain, topology, checkpoint, restore)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
