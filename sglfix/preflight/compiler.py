@@ -6,7 +6,6 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from sglfix.fixes.deepgemm_guard.toolkit import compiler_problem
 from sglfix.gpu.deepgemm import cuda_home, nvcc
 from sglfix.preflight.caches import own_kernel_cache
 from sglfix.preflight.finding import Finding, Severity, catalogued, error_if
@@ -27,6 +26,9 @@ def check(launch: Launch) -> Iterator[Finding]:
 def _for_deepgemm(launch: Launch) -> Iterator[Finding]:
     if launch.uses_deepgemm is False or not launch.packages.find("deep_gemm"):
         return
+    # Here, as importing the whole fix would slow every command.
+    from sglfix.fixes.deepgemm_guard.toolkit import compiler_problem
+
     has_indexer = launch.model and launch.model.has_indexer
     is_covered = launch.binds("deepgemm-guard") and not has_indexer
     severity = error_if(launch.uses_cuda and launch.uses_deepgemm and not is_covered)
