@@ -34,7 +34,7 @@ def run(scenario: str, folder: Path) -> dict[str, object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("scenario", choices=[*GPU_SCENARIOS, "overhead", "topology"])
+    parser.add_argument("scenario", choices=[*GPU_SCENARIOS, "doctor", "overhead", "topology"])
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and models here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -53,10 +53,14 @@ def _defect_table(record: dict[str, Any], surveys: dict[str, Survey]) -> Iterato
     yield "| Defect | Affected releases | Fixed upstream in | How |\n|---|---|---|---|"
     for name, defect in record["defects"].items():
         affected = [release for release, survey in surveys.items() if survey.may_have(name)]
-        releases = list(surveys)
-        later = releases[releases.index(affected[-1]) + 1 :] if affected else []
-        fixed_in = f"{later[0]} | {defect.get('upstream', '')}" if later else "not fixed | -"
+        release = first_fixed(name, surveys)
+        fixed_in = f"{release} | {defect.get('upstream', '')}" if release else "not fixed | -"
         yield f"| {name} | {span(affected) if affected else 'none'} | {fixed_in} |"
+
+
+def first_fixed(defect: str, surveys: dict[str, Survey]) -> str | None:
+    pairs = reversed(list(zip(surveys, [*list(surveys)[1:], None], strict=True)))
+    return next((later for release, later in pairs if surveys[release].may_have(defect)), None)
 
 
 def span(releases: list[str]) -> str:

@@ -13,7 +13,7 @@ from sglfix.matrix.catalog import MATRIX_FILE, Fix, Target, Variant
 from sglfix.matrix.decide import Survey
 from sglfix.matrix.install import Install
 from tools import ROOT
-from tools.compatibility_page import render, span
+from tools.compatibility_page import first_fixed, render, span
 from tools.releases import published_releases, sources_of
 
 PAGE_FILE = ROOT / "docs" / "compatibility.md"
@@ -37,6 +37,9 @@ def generate(
     problems = []
     for name, fix in catalog.items():
         fix["variants"] = _variants(surveys[name])
+        for defect, target in fix["defects"].items():
+            if fixed_in := first_fixed(defect, surveys[name]):
+                target["fixed_in"] = fixed_in
         problems += [f"patches/{name}.toml: {each}" for each in _problems(surveys[name])]
     files = {
         MATRIX_FILE: json.dumps(catalog, indent=1) + "\n",

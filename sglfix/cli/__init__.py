@@ -21,7 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print JSON instead of text")
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(sys.argv[1:] if argv is None else argv)
+    arguments, extra = parser.parse_known_args(sys.argv[1:] if argv is None else argv)
+    if extra:  # argparse would print them all, and a server's may hold a key.
+        parser.error(f"unrecognized argument: {extra[0].partition('=')[0]}")
     try:
         exit_code: int = arguments.run(arguments)
         sys.stdout.flush()

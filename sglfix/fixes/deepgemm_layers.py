@@ -6,6 +6,11 @@ from typing import Any
 BLOCK = 128
 
 
+def is_block_fp8(quantization_config: object) -> bool:
+    described = quantization_config if isinstance(quantization_config, dict) else {}
+    return described.get("weight_block_size") == [BLOCK, BLOCK]
+
+
 def block_fp8_linears(model: Any) -> Iterator[tuple[Any, Any]]:
     """Each layer with 128x128 weight blocks, and the object that holds its kernel."""
     for layer in model.modules():

@@ -32,6 +32,8 @@ class Target(TypedDict, total=False):
     uses: list[str]
     gpu: list[str]
     cpu: list[str]
+    fixed_in: str
+    """Generated: the release that follows the last one with the fault."""
     # A hook: a function that the remedy wraps or relies on.
     reviewed: list[str]
 

@@ -74,8 +74,7 @@ class Guard:
 
     def _is_block_fp8(self) -> bool:
         described = getattr(self._config.hf_config, "quantization_config", None)
-        size = described.get("weight_block_size") if isinstance(described, dict) else None
-        return size == [layers.BLOCK, layers.BLOCK]
+        return layers.is_block_fp8(described)
 
     def _shapes(self, model: Any) -> dict[Operation, list[Any]]:
         # Elsewhere the indexer has other kernels, and SGLang pads other sizes.

@@ -13,14 +13,18 @@ _NVRTC_SWITCHES = ("SGL_DG_USE_NVRTC", "SGLANG_DG_USE_NVRTC")
 problem: str | None = None
 
 
-def turn_deepgemm_off_without_nvcc(site: Site) -> None:
-    global problem
+def compiler_problem() -> str | None:
     uses_nvrtc = any(
         os.environ.get(name, "").lower() in ("1", "true", "yes", "y") for name in _NVRTC_SWITCHES
     )
-    if nvcc().exists() or uses_nvrtc or not _is_nvidia_build():
+    return None if nvcc().exists() or uses_nvrtc else f"there is no nvcc at {nvcc()}"
+
+
+def turn_deepgemm_off_without_nvcc(site: Site) -> None:
+    global problem
+    if not compiler_problem() or not _is_nvidia_build():
         return
-    problem = f"there is no nvcc at {nvcc()}"
+    problem = compiler_problem()
     os.environ["SGLANG_ENABLE_JIT_DEEPGEMM"] = "0"
     if not Path(cuda_home()).exists() and not {"CUDA_HOME", "CUDA_PATH"} & os.environ.keys():
         # Importing it would raise AssertionError, and SGLang survives only an ImportError.
