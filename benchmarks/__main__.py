@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.gpu import gpu_name
 
+CPU_SCENARIOS = ["doctor", "explain", "overhead", "topology"]
 GPU_SCENARIOS = (
     "capture-state",
     "checkpoint",
@@ -34,7 +35,7 @@ def run(scenario: str, folder: Path) -> dict[str, object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("scenario", choices=[*GPU_SCENARIOS, "explain", "overhead", "topology"])
+    parser.add_argument("scenario", choices=[*GPU_SCENARIOS, *CPU_SCENARIOS])
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and models here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
