@@ -25,11 +25,10 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         processes = list(_describe(_candidates(pid)))
     except (psutil.NoSuchProcess, ValueError, OverflowError):
-        say(f"there is no process {pid}")
-        return 1
+        return _fail(f"there is no process {pid}", arguments.json)
     except (psutil.AccessDenied, PermissionError):
-        say(f"process {pid} belongs to another user: run this as that user, or as root")
-        return 1
+        advice = "run this as that user, or as root"
+        return _fail(f"process {pid} belongs to another user: {advice}", arguments.json)
     if arguments.json:
         print(json.dumps({"processes": processes}, indent=2))
     elif processes:
@@ -40,6 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"sglfix has not seen SGLang imported in {where}")
         return 1
     return 0
+
+
+def _fail(error: str, as_json: bool) -> int:
+    say(error)
+    if as_json:
+        print(json.dumps({"error": error, "processes": []}))
+    return 1
 
 
 def _candidates(pid: int | None) -> list[psutil.Process]:

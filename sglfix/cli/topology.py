@@ -16,12 +16,15 @@ _MOST_PROBLEMS_SAID = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--sysfs", type=Path, metavar="DIR", help="read this folder as /sys, and no /proc or /dev"
+        "--sysfs",
+        type=_folder,
+        metavar="DIR",
+        help="read this folder as /sys, and no /proc or /dev",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    host = Host(arguments.sysfs.expanduser()) if arguments.sysfs else this_host()
+    host = Host(arguments.sysfs) if arguments.sysfs else this_host()
     topology = Topology(host)
     visible = visible_gpus(host)
     # This machine's mask says nothing about a tree that may be another's.
@@ -42,6 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     if unsaid := len(problems[_MOST_PROBLEMS_SAID:]):
         say(f"and {unsaid} more, which --json lists")
     return 0 if any(nearest.values()) and not (visible.problem and host.root) else 1
+
+
+def _folder(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"no user has the home folder in {text!r}") from None
 
 
 def _verdict(topology: Topology) -> str | None:
