@@ -10,7 +10,7 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -79,8 +79,14 @@ def open_journal(server: psutil.Process, steps: Steps) -> Iterator[Journal]:
 @contextmanager
 def only_restore_on(gpu: str, steps: Steps) -> Iterator[None]:
     """Two servers that each fit in the free memory must not both count on it."""
-    with _opened(FOLDER / f"sglfix-{gpu}", 0o644, os.O_RDONLY) as descriptor:
-        _wait_for_lock(descriptor, steps, "another restore on this GPU")
+    with ExitStack() as held:
+        path = FOLDER / f"sglfix-{gpu}"
+        try:
+            descriptor = held.enter_context(_opened(path, 0o644, os.O_RDONLY))
+        except ParkingError:  # Someone else's file must not keep a server parked.
+            steps.begin(f"going on without the GPU's lock, as {path} cannot be opened")
+        else:
+            _wait_for_lock(descriptor, steps, "another restore on this GPU")
         yield
 
 
@@ -112,8 +118,12 @@ def _opened(path: Path, mode: int, access: int) -> Iterator[int]:
             os.fchmod(descriptor, mode)  # Whatever the umask.
         except FileExistsError:
             # Without O_CREAT, which Linux refuses even to root on another user's file here.
-            with suppress(FileNotFoundError):
+            try:
                 descriptor = os.open(path, access | _CAREFULLY)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise _in_the_way(path) from error
     try:
         yield descriptor
     finally:
@@ -124,7 +134,13 @@ def _check_owner(descriptor: int, path: Path, owner: int) -> None:
     status = os.fstat(descriptor)
     private = stat.S_ISREG(status.st_mode) and status.st_nlink <= 1 and not status.st_mode & 0o077
     if not private or status.st_uid not in (owner, 0):
-        raise ParkingError(f"{path} is not a private file of the server's user: remove it")
+        raise _in_the_way(path)
+
+
+def _in_the_way(path: Path) -> ParkingError:
+    return ParkingError(
+        f"{path} is not a private file of the server's user: have its owner or root remove it"
+    )
 
 
 def _wait_for_lock(descriptor: int, steps: Steps, holder: str) -> None:
