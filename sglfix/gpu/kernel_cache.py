@@ -122,12 +122,14 @@ class KernelCache:
 def _private_cache() -> KernelCache:
     """At a fixed path, so that all ranks and later starts share it."""
     root = Path(tempfile.gettempdir(), f"sglfix-deep-gemm-{os.getuid()}")
-    root.mkdir(mode=0o700, exist_ok=True)
-    found = root.lstat()
-    # Its kernels get run, so nobody else may have written them.
-    if found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise PermissionError(f"{root} is not private to this user")
-    return KernelCache(root)
+    while True:
+        with suppress(FileExistsError):
+            root.mkdir(mode=0o700)
+        found = root.lstat()
+        # Its kernels get run, so nobody else may have written them.
+        if found.st_uid == os.getuid() and root.is_dir() and not found.st_mode & 0o077:
+            return KernelCache(root)
+        root = root.with_name(f"{root.name}_")
 
 
 def _copy_to_disk(source: str, destination: str) -> None:

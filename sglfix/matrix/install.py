@@ -44,9 +44,8 @@ class Install:
                 path = folder / library["file"]
                 content = path.read_bytes() if path.is_file() else b""
                 return hashlib.sha256(content).hexdigest() == library["sha256"]
-        return any(
-            library["pin"] in (each.requires or []) for each in self._distributions("sglang")
-        )
+        sglang = next(iter(self._distributions("sglang")), None)  # A later one is hidden by it.
+        return bool(sglang and library["pin"] in (sglang.requires or []))
 
     def find(self, target: Target) -> Found | None:
         """The target at the first of its locations that exists. None if no module of them does."""

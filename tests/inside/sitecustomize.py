@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from types import SimpleNamespace
 
 import wrapt
@@ -31,3 +32,14 @@ def simulate_deepgemm(configurer):
         configurer._is_cuda, configurer.get_device_sm = True, lambda: 90
         configurer.ENABLE_JIT_DEEPGEMM = configurer._compute_enable_deep_gemm()
         configurer._DEEPGEMM_BUILD = "cuda"
+
+
+@wrapt.when_imported("sglang.srt.layers.quantization.fp8")
+def simulate_fp8_hardware(fp8):
+    """On a CPU, SGLang would repack the weights for AMX."""
+    if os.environ.get("SIMULATED_GPU_HAS_DEEPGEMM"):
+        fp8._is_cpu = False
+        kernels = sys.modules["sglang.srt.layers.quantization.fp8_kernel"]
+        kernels.sgl_per_token_group_quant_8bit = lambda *args, **kwargs: None
+        kernels.sgl_per_token_group_quant_8bit_jit = kernels.sgl_per_token_group_quant_8bit
+        kernels.enable_sgl_per_token_group_quant_8bit = True

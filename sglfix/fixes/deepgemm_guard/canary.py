@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from sglfix.fixes.tether import tethered
 from sglfix.gpu.deepgemm import Setup, child_environ
 
 GPU_IS_READY = "sglfix: the GPU is ready"
@@ -53,7 +54,7 @@ def run_canary(job: Job) -> Verdict:
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
             status = subprocess.run(
-                [sys.executable, "-m", f"{__package__}.checks"],
+                tethered(sys.executable, "-m", f"{__package__}.checks"),
                 input=pickle.dumps(job),
                 stdout=output,
                 stderr=output,

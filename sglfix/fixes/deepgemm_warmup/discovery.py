@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sglfix.fixes.deepgemm_warmup.calls import Call
+from sglfix.fixes.tether import tethered
 from sglfix.gpu.deepgemm import Setup, child_environ
 from sglfix.gpu.kernel_cache import CUBIN, SOURCE
 
@@ -56,7 +57,7 @@ class Finding(NamedTuple):
 
 def discover(job: Job, nvcc: Path, capability: tuple[int, int], scratch: Path) -> Iterator[Finding]:
     with subprocess.Popen(
-        [sys.executable, "-m", f"{__package__}.probe"],
+        tethered(sys.executable, "-m", f"{__package__}.probe"),
         cwd=scratch,
         env=_probe_environ(nvcc, scratch),
         stdin=subprocess.PIPE,
@@ -76,7 +77,7 @@ def discover(job: Job, nvcc: Path, capability: tuple[int, int], scratch: Path) -
 
 def run_nvcc(nvcc: Path, flags: list[str], folder: Path) -> None:
     """Compiles the folder's source to its cubin."""
-    command: list[str | Path] = [nvcc, folder / SOURCE, "-o", folder / CUBIN, *flags]
+    command = tethered(nvcc, folder / SOURCE, "-o", folder / CUBIN, *flags)
     result = subprocess.run(
         command, cwd=folder, capture_output=True, text=True, timeout=_START_TIMEOUT_S
     )
