@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.gpu import gpu_name
 
-CPU_SCENARIOS = ["doctor", "explain", "overhead", "topology"]
+CPU_SCENARIOS = ("doctor", "explain", "overhead", "topology")
 GPU_SCENARIOS = (
     "capture-state",
     "checkpoint",
@@ -18,6 +18,7 @@ GPU_SCENARIOS = (
     "fusion-probe",
     "indexer-repair",
     "hidden-states",
+    "load",
     "weight-updates",
 )
 

@@ -89,15 +89,20 @@ def measure(folder: Path) -> dict[str, Any]:
                 "large", model, *default_pool, "--enable-memory-saver", "--load-format=dummy"
             )
 
+        def serve_releasing(name: str, *parts: str) -> Server | None:
+            arguments = *PLAIN_ARGUMENTS, "--enable-memory-saver"
+            return serve(name, small, *arguments) if results.wants(*parts) else None
+
         if set(results.wanted) == {"large"}:
             results.run("large", _large, serve_large())
             return results.parts
 
         # These two also warm the caches. The weights are written while they import SGLang.
-        first = serve("first", small, *PLAIN_ARGUMENTS, "--enable-memory-saver")
-        second = serve("second", small, *PLAIN_ARGUMENTS, "--enable-memory-saver")
+        first = serve_releasing("first", "restart", "kills")
+        second = serve_releasing("second", "traffic", "worker-kills", "driver-kills")
+        releasing = [each for each in (first, second) if each]
         checkpoint("llama", models)
-        for server in (first, second):
+        for server in releasing if results.wants("restart") else []:
             with suppress(Exception):  # Their own parts report it.
                 server.wait_until_ready()
 
@@ -117,9 +122,9 @@ def measure(folder: Path) -> dict[str, Any]:
             cycling, killing = pool.submit(plain_lane), pool.submit(second_lane)
             results.run("kills", _kills, first, False, None)
             killing.result()
-            first.stop()
-            second.stop()
-            # It sizes its pool only after its imports, when the cycles are all but over.
+            for server in releasing:
+                server.stop()
+            # It starts beside the cycles, and is timed after them.
             large = serve_large() if results.wants("large") else None
             cycling.result()
         cycles.server.stop()

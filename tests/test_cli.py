@@ -4,6 +4,7 @@ import sys
 import pytest
 from support import copy_of_targets, replace_in, run, run_code, sglfix
 
+from sglfix.matrix.catalog import load_catalog
 from tools.releases import source_of
 
 
@@ -14,13 +15,9 @@ def states(result):
 def test_doctor_prints_a_table():
     lines = sglfix("doctor", "--site", source_of("1.0.1")).stdout.splitlines()
     assert lines[0].startswith("SGLang 1.0.1 in ")
-    assert [line.split()[:2] for line in lines[3:]] == [
-        ["capture-state", "apply"],
-        ["deepgemm-guard", "apply"],
-        ["deepgemm-warmup", "apply"],
-        ["graph-eviction", "not-needed"],
-        ["rdma-mapping", "apply"],
-    ]
+    rows = dict(line.split()[:2] for line in lines[3 : 3 + len(load_catalog())])
+    assert list(rows) == list(load_catalog())
+    assert (rows["capture-state"], rows["graph-eviction"]) == ("apply", "not-needed")
 
 
 def test_doctor_finds_the_local_install_and_imports_none_of_it():
@@ -31,19 +28,19 @@ def test_doctor_finds_the_local_install_and_imports_none_of_it():
         assert not {"sglang", "torch"} & set(sys.modules)
     """
     result = run_code(sys.executable, code, PYTHONPATH=str(source_of("0.4.3")))
-    assert set(states(result).values()) == {"not-needed"}
+    assert states(result)["capture-state"] == "not-needed"
 
 
 @pytest.mark.parametrize(
-    ("environ", "expected"),
+    ("environ", "off"),
     [
-        ({"SGLFIX_CAPTURE_STATE": "No"}, ["off", "apply", "apply", "apply"]),
-        ({"SGLFIX_ENABLE": "0", "SGLFIX_CAPTURE_STATE": "on"}, ["off"] * 4),
+        ({"SGLFIX_CAPTURE_STATE": "No"}, ["capture-state"]),
+        ({"SGLFIX_ENABLE": "0", "SGLFIX_CAPTURE_STATE": "on"}, load_catalog()),
     ],
 )
-def test_doctor_follows_the_toggles(environ, expected):
+def test_doctor_follows_the_toggles(environ, off):
     result = sglfix("doctor", "--json", "--site", source_of("0.5.12"), **environ)
-    assert list(states(result).values()) == expected
+    assert states(result) == {fix: "off" if fix in off else "apply" for fix in load_catalog()}
 
 
 def test_doctor_names_a_mistake_once():

@@ -104,6 +104,17 @@ def test_deepgemm_guard(tmp_path):
     assert result["healthy"]["guard"]["canaries run"] == 1
 
 
+def test_each_fix_alone_and_all_together_under_load(tmp_path):
+    servers = measured("load", "deepgemm-warmup", "serial-sweep", tmp_path)["servers"]
+    assert set(servers) == {"all", *load_catalog()}
+    for name, server in servers.items():
+        assert server["same_tokens"], name
+        assert server["largest_logprob_gap"] < FP8_TOLERANCE, name
+        assert set(server["fixes"]) == (set(load_catalog()) if name == "all" else {name})
+        assert server["left"] == 0, name
+    assert servers["all"]["fixes"]["graph-eviction"]["evictions"] == 1
+
+
 def test_indexer_repair(tmp_path):
     result = measured("indexer-repair", "deepgemm-guard", "indexer-over-read", tmp_path)
     assert result["memcheck"]["stock"]["first"] == "Invalid __global__ read of size 4"

@@ -38,6 +38,7 @@ AFFECTED = {
     "nic-lookup": ">=0.4.5.post2",
     "nic-map-validator": ">=0.5.9,<0.5.13",
     "nic-fixture": ">=0.5.3.post1",
+    "late-death-signal": ">=0.4.3",
     "memory-advice": ">=0.4.3",
 }
 

@@ -58,9 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(os.environ, load_catalog())
     decisions = decide_all(install, settings)
     folders = [*map(Path, [] if arguments.site else sys.path), install.package.parent]
-    with install.reading():
-        launch = Launch(install, decisions, Packages(folders), command)
-        findings = launch.faults + [each for module in _CHECKS for each in module.check(launch)]
+    launch = Launch(install, decisions, Packages(folders), command)
+    findings = launch.faults + [each for module in _CHECKS for each in module.check(launch)]
     findings = sorted(dict.fromkeys(findings), key=lambda each: each.severity != "error")
     if arguments.json:
         _print_json(launch, findings, settings.mistakes)

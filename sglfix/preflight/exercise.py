@@ -76,5 +76,6 @@ _CONDITIONS: dict[str, tuple[str, Callable[[Launch], Answer]]] = {
         lambda launch: None if launch.captures("decode") else False,
     ),
     "load-timeout": ("several tensor-parallel ranks", lambda launch: launch.tp_size > 1),
+    "orphaned-workers": ("SIGTERM while the workers import SGLang", lambda _: None),
     "rdma-mapping": ("--disaggregation-ib-device", _rdma_mapping),
 }

@@ -37,11 +37,10 @@ def simulate_deepgemm(configurer):
 @wrapt.when_imported("sglang.srt.layers.quantization.fp8")
 def simulate_fp8_hardware(fp8):
     """Takes SGLang's GPU path for FP8 layers. Only DeepGEMM's kernel computes anything."""
-    if os.environ.get("SIMULATED_GPU_HAS_DEEPGEMM") and hasattr(
-        fp8.torch.ops.sglang, "deep_gemm_fp8_fp8_bf16_nt"
-    ):
+    kernels = sys.modules.get(f"{fp8.__name__}_kernel")  # The newest releases have moved it.
+    is_wanted = kernels and os.environ.get("SIMULATED_GPU_HAS_DEEPGEMM")
+    if is_wanted and hasattr(fp8.torch.ops.sglang, "deep_gemm_fp8_fp8_bf16_nt"):
         torch, fp8._is_cpu = fp8.torch, False
-        kernels = sys.modules[f"{fp8.__name__}_kernel"]
         kernels.enable_sgl_per_token_group_quant_8bit = True
         kernels.sgl_per_token_group_quant_8bit = lambda *args, **kwargs: None
         kernels.sgl_per_token_group_quant_8bit_jit = kernels.sgl_per_token_group_quant_8bit
