@@ -138,9 +138,8 @@ def test_a_full_cache_is_copied_to_a_private_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     assert "1 MiB free" in cache.why_unwritable()
     assert cache.writable_copy().names() == {"whole"}
-    cache.writable_copy().root.chmod(0o777)
-    with pytest.raises(PermissionError):
-        cache.writable_copy()
+    (exposed := cache.writable_copy().root).chmod(0o777)
+    assert cache.writable_copy().root != exposed
 
 
 @pytest.mark.parametrize("text", ["", "{", "null", "[1, 2]", '[[["x"]], {}]'])

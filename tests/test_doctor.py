@@ -575,6 +575,7 @@ def test_the_fixes_that_arguments_exercise(node):
         --disaggregation-mode decode --disaggregation-ib-device auto"""
     answers = node.exercised(line, SGLFIX_DEEPGEMM_GUARD="off")
     assert (answers.pop("deepgemm-guard"), answers.pop("graph-eviction")) == (False, None)
+    assert answers.pop("orphaned-workers") is None
     assert set(answers.values()) == {True}
 
 

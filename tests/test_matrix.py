@@ -34,7 +34,7 @@ AFFECTED = {
     "skipped-all-reduce": ">=0.4.9,<=0.5.20",
     "hidden-states": ">=0.4.3.post3,<=0.4.7",
     "weight-updates": ">=0.5.4.post3,<1.0.1",
-    "load-barrier": ">=0.4.3.post3",
+    "load-barrier": ">=0.4.3.post4",
     "nic-lookup": ">=0.4.5.post2",
     "nic-map-validator": ">=0.5.9,<0.5.13",
     "nic-fixture": ">=0.5.3.post1",
@@ -131,9 +131,9 @@ def test_a_failed_structural_check_stands_the_fix_down(tmp_path):
     assert "output_buffers" in decision.reason
 
 
-def test_a_file_that_does_not_parse_stands_the_fix_down(tmp_path):
+def test_a_target_that_does_not_parse_stands_the_fix_down(tmp_path):
     site = copy_of_targets("0.4.6.post5", tmp_path)
-    replace_in(site / RUNNER, "class CudaGraphRunner:", "class CudaGraphRunner")
+    replace_in(site / RUNNER, "def recapture_if_needed(", "def recapture_if_needed((")
     assert "cannot be read" in decisions(site)["graph-eviction"].reason
 
 

@@ -49,7 +49,7 @@ class Install:
 
     def find(self, target: Target) -> Found | None:
         """The target at the first of its locations that exists. None if no module of them does."""
-        closest = None
+        closest, was_renamed = None, False
         for location in target["at"]:
             module_name, qualname = location.split(":")
             try:
@@ -60,10 +60,13 @@ class Install:
                 return Found(location, UNREADABLE, [])
             if node is None:
                 closest = Found(location, NOT_IN_MODULE, [])
+                was_renamed |= "marker" in target and target["marker"] in source
                 continue
             names = names_in(node)
             lacks = [name for name in target.get("needs", []) if name not in names]
             has_marker = "marker" not in target or target["marker"] in names
+            if was_renamed and not has_marker:  # Its old home is clean, but the code lives on.
+                break
             has_feature = target.get("feature", "") in source
             return Found(
                 location, fingerprint(node) if has_marker and has_feature else CLEAN, lacks
