@@ -36,7 +36,7 @@ def test_a_real_capture_failure_is_named(tmp_path):
     model = write_config("llama", tmp_path / "model")
     (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
     path = os.pathsep.join([str(tmp_path), *filter(None, [clean_environ().get("PYTHONPATH")])])
-    arguments = *one_graph_only(), "--load-format=dummy", "--mem-fraction-static=0.4"
+    arguments = *one_graph_only(), "--load-format=dummy"
     with ExitStack() as stack:
         servers = {
             toggle: stack.enter_context(

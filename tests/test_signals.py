@@ -14,11 +14,11 @@ from sglfix.fixes.deepgemm_guard.deaths import read_note
 from tools import ROOT
 from tools.environments import python_for
 from tools.models import checkpoint
-from tools.server import FIXED, PLAIN_ARGUMENTS, STOCK, Server, decode_graphs_only
+from tools.server import FIXED, PLAIN_ARGUMENTS, Server, decode_graphs_only
 
 pytestmark = pytest.mark.sglang
-RELEASE = os.environ.get("STRESS_RELEASE", "0.5.12")
-PATIENCE_S = int(os.environ.get("STRESS_PATIENCE", 120))
+RELEASE = "0.5.12"
+PATIENCE_S = 120
 """For a busy machine. Whatever stalls here would stay for 600 s."""
 # What has to be running in a phase for its test to mean anything.
 PHASES = {
@@ -39,7 +39,7 @@ def model(tmp_path_factory):
 
 
 @contextmanager
-def held_in(phase, model, folder, launcher=FIXED):
+def held_in(phase, model, folder, **environ):
     mark = folder / "stalled"
     gpu = with_deepgemm(
         RELEASE,
@@ -48,11 +48,12 @@ def held_in(phase, model, folder, launcher=FIXED):
         SGLANG_JIT_DEEPGEMM_PRECOMPILE=str(int(phase in ("probe", "compilers"))),
         STALL_IN=phase,
         STALL_MARK=str(mark),
+        **environ,
     )
     gpu.environ["PYTHONPATH"] = f"{ROOT / 'tests/stalling'}:{gpu.environ['PYTHONPATH']}"
     if phase == "compilers":
         (folder / "trouble").write_text("hang")
-    command = [sys.executable, "-I", ROOT / "tests/programs/adopt.py", gpu.python, *launcher]
+    command = [sys.executable, "-I", ROOT / "tests/programs/adopt.py", gpu.python, *FIXED]
     command += [f"--model-path={model}", *PLAIN_ARGUMENTS, *decode_graphs_only(RELEASE, 1)]
     command += ["--device=cuda", "--disable-overlap-schedule"]
     with Server(command, folder / "server.log", **gpu.environ) as server:
@@ -94,8 +95,12 @@ def left_after(how, server):
 @pytest.mark.parametrize("how", ["sigterm", "ctrl-c"])
 @pytest.mark.parametrize("phase", PHASES)
 def test_nothing_is_left(phase, how, model, tmp_path):
-    launcher = STOCK if os.environ.get("STRESS_STOCK") else FIXED
-    with held_in(phase, model, tmp_path, launcher) as server:
+    with held_in(phase, model, tmp_path) as server:
         assert left_after(how, server) == []
     # Being stopped is no reason for the next start to leave DeepGEMM.
     assert not any(map(read_note, tmp_path.glob("dg/**/*.note")))
+
+
+def test_without_the_fix_early_workers_outlive_their_launcher(model, tmp_path):
+    with held_in("spawn", model, tmp_path, SGLFIX_ORPHANED_WORKERS="off") as server:
+        assert "sglang::detokenizer" in " ".join(left_after("sigterm", server))
