@@ -13,7 +13,7 @@ from sglfix.cli.table import print_table
 from sglfix.matrix.catalog import load_catalog
 from tools import ROOT
 from tools.environments import NEWEST, python_for
-from tools.releases import sources_of
+from tools.releases import published_releases, sources_of
 from tools.server import clean_environ
 
 _ENVIRONMENTS = ("0.4.6.post4", "0.5.12", NEWEST)
@@ -75,8 +75,9 @@ def _bind_in(environment: str, releases: list[str]) -> list[Report]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("releases", nargs="*", metavar="RELEASE", help="default: the whole matrix")
-    reports = bind_all(parser.parse_args().releases or matrix_releases())
+    parser.add_argument("releases", nargs="*", help="versions or `newest`. Default: the matrix's")
+    named = parser.parse_args().releases or matrix_releases()
+    reports = bind_all([published_releases()[-1] if each == "newest" else each for each in named])
     rows = [("RELEASE", "LIBRARIES", *load_catalog())]
     for release, report in reports.items():
         bindings = (report.get("fixes", {}).get(name, {}).get("binding") for name in load_catalog())
