@@ -201,7 +201,7 @@ def _cycles(cycles: Cycles) -> dict[str, Any]:
         "same_tokens": len(cycles.answers) == 1
         and all(each["same_tokens"] for each in cycles.done),
         "distinct_tokens": len({token for answer in cycles.answers for token in answer}),
-        "largest_logprob_gap": max(each["logprob_gap"] for each in cycles.done),
+        "logprob_gaps": [each["logprob_gap"] for each in cycles.done],
         "parked_gpu_mib": [each["while_parked"]["gpu_mib"] for each in cycles.done],
         **{key: [each["after"][key] for each in cycles.done] for key in cycles.done[0]["after"]},
     }

@@ -33,12 +33,12 @@ def measure(folder: Path) -> dict[str, Any]:
     model = checkpoint("deepseek-fp8", folder)
     with ExitStack() as stack, ThreadPoolExecutor(len(lanes)) as pool:
         servers = {name: stack.enter_context(_serve(model, name, on)) for name, on in lanes.items()}
-        reference = pool.submit(_replies, servers.pop("stock"), [])
+        reference = pool.submit(_replies, servers.pop("stock"))
 
         def exercise(name: str) -> dict[str, Any]:
-            server = servers[name]
+            server, reloaded = servers[name], model if "graph-eviction" in lanes[name] else None
             try:
-                result = compare(_replies(server, lanes[name]), reference.result())
+                result = compare(_replies(server, reloaded), reference.result())
                 result |= {"fixes": _fixes_in_use(server), "left": _left_after_sigterm(server)}
             except (StartError, OSError) as error:
                 result = {"error": str(error)[-2000:]}
@@ -62,12 +62,13 @@ def _serve(model: Path, name: str, fixes: list[str]) -> Server:
     )
 
 
-def _replies(server: Server, fixes: list[str]) -> list[Reply]:
+def _replies(server: Server, reloaded: Path | None = None) -> list[Reply]:
     def request(number: int) -> Reply:
+        if reloaded and number == REQUESTS // 2:
+            options = {"recapture_cuda_graph": True, "flush_cache": False}
+            server.post("/update_weights_from_disk", model_path=str(reloaded), **options)
         length = _PROMPT_LENGTHS[number % len(_PROMPT_LENGTHS)]
-        # Without graph-eviction, asking for them would corrupt the other requests.
-        hidden_states = "graph-eviction" in fixes and length == min(_PROMPT_LENGTHS)
-        return ask(server, prompt(number, length), _NEW_TOKENS, return_hidden_states=hidden_states)
+        return ask(server, prompt(number, length), _NEW_TOKENS)
 
     server.wait_until_ready()
     alone = request(1)

@@ -173,7 +173,7 @@ def check_gpu_result(result):
     assert cycles["parked_gpu_mib"] == [0] * CYCLES
     assert cycles["same_tokens"]
     assert cycles["distinct_tokens"] > 20
-    assert cycles["largest_logprob_gap"] == 0
+    assert not any(cycles["logprob_gaps"])
     for series, slack in {"gpu_mib": 2, "host_mib": 50, "descriptors": 2}.items():
         assert max(cycles[series][-5:]) - max(cycles[series][:5]) <= slack, series
 
