@@ -20,6 +20,7 @@ def plug_in(capability):
     torch.cuda.get_device_capability = lambda *args: tuple(capability)
     probes = sys.modules.get("sglang.srt.utils.device", common)
     probes.is_cuda = lambda: True
+    probes.get_device_sm = lambda: 10 * capability[0] + capability[1]
     for value in vars(probes).values():
         if "lru_cache" in type(value).__name__:
             value.cache_clear()
