@@ -1,16 +1,11 @@
 """How long `sglfix topology` takes on generated sysfs trees, in milliseconds. Needs no GPU."""
 
-import statistics
-import subprocess
 import sys
-import timeit
-from functools import partial
 from pathlib import Path
 
 from benchmarks.machine import training_node
-from tools.server import clean_environ
+from benchmarks.timing import median_ms
 
-_RUNS = 11
 _OTHER_DEVICES = 400
 """A two-socket server lists hundreds of PCI functions that are neither GPU nor NIC."""
 
@@ -24,10 +19,5 @@ def measure(folder: Path) -> dict[str, float]:
             machine.add_device(f"pci{bus}/{bus}:{n % 256 // 8:02x}.{n % 8}", 0, "0x088000")
         size = f"{len(machine.gpus)} GPUs, {len(machine.nics)} NICs"
         commands[size] = ["topology", "--sysfs", str(machine.sysfs)]
-    return {name: _median_ms(arguments) for name, arguments in commands.items()}
-
-
-def _median_ms(arguments: list[str]) -> float:
-    command = [sys.executable, "-m", "sglfix", *arguments]
-    run = partial(subprocess.check_output, command, env=clean_environ())
-    return round(statistics.median(timeit.repeat(run, number=1, repeat=_RUNS)) * 1000, 1)
+    sglfix = sys.executable, "-m", "sglfix"
+    return {name: median_ms(*sglfix, *arguments) for name, arguments in commands.items()}

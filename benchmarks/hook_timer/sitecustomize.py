@@ -1,0 +1,31 @@
+"""Turns sglfix on, and logs the seconds that this process spends loading, deciding and binding."""
+
+import importlib
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+_is_timing = False
+
+
+def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        global _is_timing
+        if _is_timing:
+            return function(*args)
+        _is_timing, began = True, time.perf_counter()
+        result = function(*args)
+        _is_timing, seconds = False, time.perf_counter() - began
+        with open(os.environ["HOOK_TIMES"], "a") as log:  # noqa: PTH123  # sglfix pays for pathlib.
+            print(os.getpid(), seconds, file=log)
+        return result
+
+    return call
+
+
+load = timed(importlib.import_module)
+activation, binding = load("sglfix.runtime.activation"), load("sglfix.runtime.binding").Binding
+activation._start, binding._bind = timed(activation._start), timed(binding._bind)
+# Or the `.pth` file would load sglfix in the workers before it can be timed.
+del os.environ["SGLFIX_ENABLE"]
