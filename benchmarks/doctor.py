@@ -16,7 +16,7 @@ _USUAL = [
 
 def measure(folder: Path) -> dict[str, Any]:
     def doctor_ms(release: str, words: list[str], **environ: str) -> int:
-        command = python_for(release), "-m", "sglfix", "doctor", "--", *words
+        command = str(python_for(release)), "-m", "sglfix", "doctor", "--", *words
         status = _NO_GPU if words else 0
         return median_ms(*command, status=status, CUDA_VISIBLE_DEVICES="", **environ)
 

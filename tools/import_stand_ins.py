@@ -4,7 +4,9 @@ Nothing here computes, so it serves for importing only.
 """
 
 import functools
+import importlib
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -58,6 +60,10 @@ def install() -> None:
     torch._C._cpu._is_amx_tile_supported = lambda: False
     torch.library.register_fake = MagicMock()  # It wants the kernel library's operators.
     torch.utils.cpp_extension.load = MagicMock()  # 0.4.10 compiles a file that its wheel lacks.
+    # Two releases import this helper from where the transformers of their day had it.
+    with suppress(ImportError):
+        mllama = importlib.import_module("transformers.models.mllama.image_processing_mllama")
+        vars(mllama).setdefault("is_valid_list_of_images", MagicMock())
     # A release registers the models that its own transformers lacks, and this one may have them.
     for registry in (auto_factory._LazyAutoMapping, configuration_auto._LazyConfigMapping):
         registry.register = functools.partialmethod(_replace, registry.register)

@@ -18,11 +18,15 @@ multiprocessing.set_start_method = lambda *args, **kwargs: None
 pynccl.PyNcclCommunicator = lambda *args, **kwargs: None  # Ranks talk over gloo.
 
 
-def report_and_wait(outcome):
+def report(outcome):
     """In a rank."""
     rank = torch.distributed.get_rank()
     Path(f"{rank}.part").write_text(json.dumps(outcome))
     Path(f"{rank}.part").rename(str(rank))
+
+
+def report_and_wait(outcome):
+    report(outcome)
     signal.pause()
 
 
@@ -42,7 +46,7 @@ def _run(prepare, case):
         time.sleep(0.1)
     os.killpg(engine.pid, signal.SIGKILL)
     said = [line for line in (folder / "log").read_text().splitlines() if "[sglfix]" in line]
-    return {"ranks": [json.loads(report.read_text()) for report in reports], "said": said}
+    return {"ranks": [json.loads(each.read_text()) for each in reports], "said": said}
 
 
 def _start(prepare, case, folder):

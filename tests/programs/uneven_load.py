@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 import torch
-from engines import report_and_wait, run_cases
+from engines import report, report_and_wait, run_cases
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_loader.loader import DummyModelLoader
@@ -28,8 +28,9 @@ def prepare(case):
         torch.distributed.barrier(get_tp_group().cpu_group)
         delay = case["ranks"][torch.distributed.get_rank()]
         if delay == "dies":
-            os.closerange(3, 4096)  # As its exit would, which would also end the engine.
-            report_and_wait({})
+            report({})
+            time.sleep(0.5)  # So that the other rank has left the barrier above.
+            os._exit(1)
         time.sleep(delay / SPEED)
         return model
 
