@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli
 
-from sglfix.matrix.catalog import MATRIX_FILE, Fix, Target, Variant
+from sglfix.matrix.catalog import MATRIX_FILE, READINGS_FILE, Fix, Readings, Target, Variant
 from sglfix.matrix.decide import Survey
 from sglfix.matrix.install import Install
 from tools import ROOT
@@ -29,8 +29,9 @@ def generate(
     """The generated files' text, and every problem that a reviewer must settle first."""
     catalog = {name: _without_variants(record) for name, record in records.items()}
     surveys: dict[str, dict[str, Survey]] = {name: {} for name in catalog}
+    readings: Readings = {}
     for release, folder in sources.items():
-        install = Install(folder / "sglang")
+        install = Install(folder / "sglang", readings)
         for name, fix in catalog.items():
             surveys[name][release] = Survey(fix, install)
     problems = []
@@ -42,6 +43,7 @@ def generate(
         problems += [f"patches/{name}.toml: {each}" for each in _problems(surveys[name])]
     files = {
         MATRIX_FILE: json.dumps(catalog, indent=1) + "\n",
+        READINGS_FILE: json.dumps(readings).replace("]], ", "]],\n") + "\n",
         PAGE_FILE: render(records, surveys),
     }
     return files, problems

@@ -4,6 +4,7 @@ import importlib
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _is_timing = False
@@ -17,13 +18,16 @@ def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         _is_timing, began = True, time.perf_counter()
         result = function(*args)
         _is_timing, seconds = False, time.perf_counter() - began
-        with open(os.environ["HOOK_TIMES"], "a") as log:  # noqa: PTH123  # sglfix pays for pathlib.
+        with Path(os.environ["HOOK_TIMES"]).open("a") as log:
             print(os.getpid(), seconds, file=log)
         return result
 
     return call
 
 
+# SGLang would import these anyway.
+for name in ("asyncio", "dataclasses", "hashlib", "importlib.metadata", "json", "psutil"):
+    importlib.import_module(name)
 load = timed(importlib.import_module)
 activation, binding = load("sglfix.runtime.activation"), load("sglfix.runtime.binding").Binding
 activation._start, binding._bind = timed(activation._start), timed(binding._bind)

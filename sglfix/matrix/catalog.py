@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import TypedDict
 
 MATRIX_FILE = Path(__file__).with_name("matrix.json")
+READINGS_FILE = Path(__file__).with_name("readings.json")
+
+Readings = dict[str, tuple[int, str, list[str]]]
+"""By a hash of a target and its files: which location has it, its shape, and the names it lacks."""
 
 
 class Library(TypedDict):
@@ -57,3 +61,9 @@ class Fix(TypedDict):
 def load_catalog() -> dict[str, Fix]:
     catalog: dict[str, Fix] = json.loads(MATRIX_FILE.read_bytes())
     return catalog
+
+
+def load_readings() -> Readings:
+    """What parsing finds in each published release. Parsing would add over 1% to a start."""
+    readings: Readings = json.loads(READINGS_FILE.read_bytes())
+    return readings

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from sglfix.matrix.catalog import Library, Target
+from sglfix.matrix.catalog import Library, Readings, Target, load_readings
 from sglfix.matrix.definitions import find_definition
 from sglfix.matrix.fingerprint import fingerprint, names_in
 
@@ -30,9 +30,10 @@ class Found(NamedTuple):
 
 
 class Install:
-    def __init__(self, package: Path, search_path: list[str] | None = None) -> None:
-        self.package = package
-        self._search_path = [*(search_path or []), str(package.parent)]
+    def __init__(self, package: Path, readings: Readings, search_path: Iterable[str] = ()) -> None:
+        """Adds to `readings` whatever it has to parse."""
+        self.package, self._readings = package, readings
+        self._search_path = [*search_path, str(package.parent)]
 
     def version(self, distribution: str) -> str | None:
         return next((each.version for each in self._distributions(distribution)), None)
@@ -49,6 +50,17 @@ class Install:
 
     def find(self, target: Target) -> Found | None:
         """The target at the first of its locations that exists. None if no module of them does."""
+        modules = [location.split(":")[0] for location in target["at"]]
+        question = [target.get(key) for key in ("at", "marker", "feature", "needs")]
+        key = hashlib.sha256(repr([question, *map(self._hash, modules)]).encode()).hexdigest()[:16]
+        if key not in self._readings:
+            if not (found := self._parse(target)):
+                return None
+            self._readings[key] = target["at"].index(found.location), found.shape, found.lacks
+        index, shape, lacks = self._readings[key]
+        return Found(target["at"][index], shape, lacks)
+
+    def _parse(self, target: Target) -> Found | None:
         closest, was_renamed = None, False
         for location in target["at"]:
             module_name, qualname = location.split(":")
@@ -76,8 +88,17 @@ class Install:
     def _distributions(self, name: str) -> Iterable[importlib.metadata.Distribution]:
         return importlib.metadata.distributions(name=name, path=self._search_path)
 
+    def _path(self, module: str) -> Path:
+        return self.package.joinpath(*module.split(".")[1:]).with_suffix(".py")
+
+    def _hash(self, module: str) -> str:
+        try:
+            return hashlib.sha256(self._path(module).read_bytes()).hexdigest()
+        except OSError as error:
+            return type(error).__name__
+
     def _source(self, module: str) -> str | None:
-        path = self.package.joinpath(*module.split(".")[1:]).with_suffix(".py")
+        path = self._path(module)
         return importlib.util.decode_source(path.read_bytes()) if path.exists() else None
 
 
@@ -87,9 +108,9 @@ def find_install(site: Path | None = None) -> Install:
         spec = importlib.util.find_spec("sglang")
         if spec is None or spec.origin is None:
             raise NoSGLangError(f"SGLang is not installed for {sys.executable}")
-        return Install(Path(spec.origin).parent, sys.path)
+        return Install(Path(spec.origin).parent, load_readings(), sys.path)
     if (site / "sglang" / "__init__.py").is_file():
-        return Install(site.absolute() / "sglang")
+        return Install(site.absolute() / "sglang", load_readings())
     if not site.is_dir():
         raise NoSGLangError(f"no SGLang in {str(site)!r}: it is not a folder")
     raise NoSGLangError(

@@ -92,5 +92,5 @@ def _as_op(torch: Any, run: Function) -> Any:
 
     torch.library.define(_OP, _SCHEMA)
     torch.library.impl(_OP, "default", kernel)
-    torch.library.register_fake(_OP, fake)
+    torch.library.impl(_OP, "Meta", fake)  # `register_fake` takes 0.1 s to find its caller.
     return torch.ops.sglfix.allreduce_residual_rmsnorm
