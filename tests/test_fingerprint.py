@@ -49,11 +49,11 @@ def test_every_python_gives_the_matrix_answer(version):
         import pathlib, sys
         from sglfix.matrix.catalog import load_catalog
         from sglfix.matrix.decide import Survey
-        from sglfix.matrix.install import find_install
+        from sglfix.matrix.install import Install
         assert "%d.%d" % sys.version_info[:2] == "{version}"
         for site in map(pathlib.Path, {[str(source_of(r)) for r in ("0.4.6", "0.5.12", "1.0.1")]}):
             for fix in load_catalog().values():
-                print(site.name in Survey(fix, find_install(site)).releases)
+                print(site.name in Survey(fix, Install(site / "sglang", {{}})).releases)
     """
     assert set(run_code(found.stdout.strip(), code, cwd=ROOT).stdout.split()) == {"True"}
 

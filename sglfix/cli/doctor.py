@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -53,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"error": str(error), "fixes": {}, "findings": []}))
         return 1
+    gc.set_threshold(200_000)  # Large syntax trees follow, and they hold no garbage.
     command = read_command(arguments.server_args)
     os.environ.update(command.environ)  # The fixes' own checks and the driver read it there.
     settings = read_settings(os.environ, load_catalog())
