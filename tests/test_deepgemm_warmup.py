@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from failure_logs import diagnosed
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cpu_evidence, last_json, run, with_deepgemm
@@ -64,7 +65,9 @@ def test_later_starts_with_a_full_a_damaged_and_an_outdated_cache(tmp_path):
     machine.compiled()
     full = machine.start(DG_ANY_SETTING="1")  # Another setting: a new plan, no compile.
     assert (machine.compiled(), full["actions"]) == ([], {"shapes warmed": 1})
-    assert "DeepGEMM warmup" not in machine.start()["stderr"]
+    log = machine.start()["stderr"]
+    assert "DeepGEMM warmup:" not in log
+    assert "after a DeepGEMM warm-up" in diagnosed(log).phase
 
     cut, scribbled, emptied, *_ = sorted(machine.cache.glob("cache/*/kernel.cubin"))
     cut.write_bytes(cut.read_bytes()[:20])

@@ -64,6 +64,8 @@ def _warm_up(site: Site, shape: Shape, m_list: list[int]) -> bool:
     except Exception as error:
         _give_up(site, error)
         return False
+    # SGLang has just logged that this may take 20 minutes, and logs no end.
+    site.say("DeepGEMM warmup done.")
     return True
 
 
