@@ -173,7 +173,7 @@ def check_gpu_result(result):
     assert cycles["parked_gpu_mib"] == [0] * CYCLES
     assert cycles["same_tokens"]
     assert cycles["distinct_tokens"] > 20
-    assert not any(cycles["logprob_gaps"])
+    assert max(cycles["logprob_gaps"]) < 0.06  # One bf16 step of a logit near 10.
     for series, slack in {"gpu_mib": 2, "host_mib": 50, "descriptors": 2}.items():
         assert max(cycles[series][-5:]) - max(cycles[series][:5]) <= slack, series
 
