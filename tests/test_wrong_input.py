@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support import sglfix
 
 
@@ -11,7 +12,8 @@ def test_status_of_no_process_is_still_json():
     assert json.loads(result.stdout) == {"error": f"there is no process {1 << 30}", "processes": []}
 
 
-def test_topology_under_the_home_of_no_user():
-    result = sglfix("topology", "--sysfs", "~no-such-user/sys", check=False)
+@pytest.mark.parametrize("command", ["topology --sysfs", "doctor --site", "explain"])
+def test_a_path_under_the_home_of_no_user(command):
+    result = sglfix(*command.split(), "~no-such-user/sys", check=False)
     assert result.returncode == 2
     assert result.stderr.endswith("no user has the home folder in '~no-such-user/sys'\n")

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from sglfix import __version__
+from sglfix.cli.paths import user_path
 from sglfix.cli.table import print_table
 from sglfix.matrix.catalog import load_catalog
 from sglfix.matrix.decide import Decision, decide_all
@@ -30,7 +31,7 @@ _WOULD_FAIL = 3  # argparse has 2.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--site",
-        type=Path,
+        type=user_path,
         metavar="DIR",
         help="a folder that holds sglang/ (default: this Python's)",
     )
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        install = find_install(arguments.site and arguments.site.expanduser())
+        install = find_install(arguments.site)
     except NoSGLangError as error:
         say(str(error))
         if arguments.json:

@@ -7,14 +7,15 @@ import re
 import signal
 import sys
 import textwrap
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from sglfix.cli.paths import user_path
+from sglfix.failures.diagnosis import Diagnosis, diagnose
+from sglfix.failures.lines import lines_of
+from sglfix.failures.redaction import redact
+from sglfix.failures.skimming import skim
 from sglfix.failures.spellings import numbers_of
 from sglfix.runtime.messages import printable, say
-
-if TYPE_CHECKING:
-    from sglfix.failures.diagnosis import Diagnosis
 
 _LONGEST_SHOWN = 600
 _NOT_TEXT = re.compile(rb"[\0-\6\x0e-\x1a\x1c-\x1f]")
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with _open(arguments.log) as log:
             report = _report(_read(log, arguments.release))
-    except (OSError, _UnreadableError) as error:
+    except (OSError, _UnreadableError, argparse.ArgumentTypeError) as error:
         say(f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
         return 2
     except KeyboardInterrupt:  # As after `kubectl logs -f`, which never ends.
@@ -60,18 +61,13 @@ def _release(text: str) -> str:
 
 def _open(name: str) -> io.BufferedReader:
     if name != "-":
-        return Path(name).expanduser().open("rb")
+        return user_path(name).open("rb")
     if sys.stdin is None or sys.stdin.isatty():
         raise _UnreadableError("name a log file, or pipe one in")
     return open(sys.stdin.fileno(), "rb", closefd=False)
 
 
-def _read(log: io.BufferedReader, release: str | None) -> "Diagnosis":
-    # Imported here, so that the other commands do not pay for compiling the patterns.
-    from sglfix.failures.diagnosis import diagnose
-    from sglfix.failures.lines import lines_of
-    from sglfix.failures.skimming import skim
-
+def _read(log: io.BufferedReader, release: str | None) -> Diagnosis:
     if not (start := log.peek()):
         raise _UnreadableError("it is empty")
     diagnosis = diagnose(lines_of(skim(log)), release)
@@ -82,7 +78,7 @@ def _read(log: io.BufferedReader, release: str | None) -> "Diagnosis":
     return diagnosis
 
 
-def _report(diagnosis: "Diagnosis") -> dict[str, Any]:
+def _report(diagnosis: Diagnosis) -> dict[str, Any]:
     failure = diagnosis.failure
     cause, remedy = (failure.cause, failure.remedy(diagnosis.release)) if failure else (None, None)
     if diagnosis.outcome == "stopped":
@@ -106,8 +102,6 @@ def _report(diagnosis: "Diagnosis") -> dict[str, Any]:
 
 
 def _shown(text: str) -> str:
-    from sglfix.failures.redaction import redact
-
     text = printable(redact(text))
     half = _LONGEST_SHOWN // 2
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} ... {text[-half:]}"

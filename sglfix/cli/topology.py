@@ -3,8 +3,8 @@
 import argparse
 import json
 import shlex
-from pathlib import Path
 
+from sglfix.cli.paths import user_path
 from sglfix.cli.table import print_table
 from sglfix.gpu.host import Host, this_host
 from sglfix.gpu.topology import Topology
@@ -17,7 +17,7 @@ _MOST_PROBLEMS_SAID = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sysfs",
-        type=_folder,
+        type=user_path,
         metavar="DIR",
         help="read this folder as /sys, and no /proc or /dev",
     )
@@ -45,13 +45,6 @@ def run(arguments: argparse.Namespace) -> int:
     if unsaid := len(problems[_MOST_PROBLEMS_SAID:]):
         say(f"and {unsaid} more, which --json lists")
     return 0 if any(nearest.values()) and not (visible.problem and host.root) else 1
-
-
-def _folder(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise argparse.ArgumentTypeError(f"no user has the home folder in {text!r}") from None
 
 
 def _verdict(topology: Topology) -> str | None:

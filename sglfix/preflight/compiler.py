@@ -26,7 +26,7 @@ def check(launch: Launch) -> Iterator[Finding]:
 def _for_deepgemm(launch: Launch) -> Iterator[Finding]:
     if launch.uses_deepgemm is False or not launch.packages.find("deep_gemm"):
         return
-    # Here, as importing the whole fix would slow every command.
+    # Here, as importing the whole fix would slow a check that does not need it.
     from sglfix.fixes.deepgemm_guard.toolkit import compiler_problem
 
     has_indexer = launch.model and launch.model.has_indexer
