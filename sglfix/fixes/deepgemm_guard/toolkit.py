@@ -22,9 +22,9 @@ def compiler_problem() -> str | None:
 
 def turn_deepgemm_off_without_nvcc(site: Site) -> None:
     global problem
-    if not compiler_problem() or not _is_nvidia_build():
+    if not (found := compiler_problem()) or not _is_nvidia_build():
         return
-    problem = compiler_problem()
+    problem = found
     os.environ["SGLANG_ENABLE_JIT_DEEPGEMM"] = "0"
     if not Path(cuda_home()).exists() and not {"CUDA_HOME", "CUDA_PATH"} & os.environ.keys():
         # Importing it would raise AssertionError, and SGLang survives only an ImportError.
