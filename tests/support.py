@@ -8,6 +8,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -144,3 +145,8 @@ def family(python, *arguments, **environ):
     result = run(python, *arguments, **environ)
     reports = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     return reports, result.stderr
+
+
+def require_gpu():
+    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
+        pytest.skip("no NVIDIA GPU")

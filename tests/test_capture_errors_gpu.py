@@ -2,12 +2,10 @@
 
 import json
 import os
-import shutil
-import subprocess
 from contextlib import ExitStack
 
 import pytest
-from support import sglfix
+from support import require_gpu, sglfix
 
 from benchmarks.gpu import one_graph_only, start
 from tools.models import write_config
@@ -31,8 +29,7 @@ def wait_for_the_gpu(llama):
 
 
 def test_a_real_capture_failure_is_named(tmp_path):
-    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
-        pytest.skip("no NVIDIA GPU")
+    require_gpu()
     model = write_config("llama", tmp_path / "model")
     (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
     path = os.pathsep.join([str(tmp_path), *filter(None, [clean_environ().get("PYTHONPATH")])])

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +11,7 @@ from importlib.metadata import distributions
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import run_code
+from support import require_gpu, run_code
 from support import sglfix as command
 
 import sglfix
@@ -159,8 +158,7 @@ def test_set_ups_that_do_not_restore(setting):
 
 @pytest.mark.gpu
 def test_on_a_gpu(tmp_path):
-    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
-        pytest.skip("no NVIDIA GPU")
+    require_gpu()
     if not any(each.version == "0.5.12" for each in distributions(name="sglang")):
         pytest.skip("needs SGLang 0.5.12")
     check_gpu_result(run("checkpoint", tmp_path))
@@ -173,7 +171,7 @@ def check_gpu_result(result):
     assert cycles["parked_gpu_mib"] == [0] * CYCLES
     assert cycles["same_tokens"]
     assert cycles["distinct_tokens"] > 20
-    assert max(cycles["logprob_gaps"]) < 0.06  # One bf16 step of a logit near 10.
+    assert not any(cycles["logprob_gaps"])
     for series, slack in {"gpu_mib": 2, "host_mib": 50, "descriptors": 2}.items():
         assert max(cycles[series][-5:]) - max(cycles[series][:5]) <= slack, series
 

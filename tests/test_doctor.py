@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shlex
-import shutil
 import subprocess
 import sys
 from functools import cache
@@ -15,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
-from support import last_json, replace_in, run, run_code, sglfix
+from support import last_json, replace_in, require_gpu, run, run_code, sglfix
 
 from sglfix.cli import main
 from sglfix.preflight.arguments import Arguments
@@ -621,8 +620,9 @@ def test_a_real_environment_is_checked_without_importing_it(release):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
 def test_on_a_real_gpu():
+    require_gpu()
+
     def errors(*words, **environ):
         doctor = ("doctor", "--json", "--", "--model-path=m", "--attention-backend=triton")
         result = sglfix(*doctor, *words, check=False, cwd=ROOT, **environ)

@@ -1,14 +1,13 @@
 """fusion-probe on a real GPU without multicast, with the SGLang installed for this Python."""
 
 import json
-import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import support
 from fusion_support import GLOO_ONLY, PEERS, notices
+from support import require_gpu
 
 from benchmarks.__main__ import run
 from tools import ROOT
@@ -18,8 +17,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
-        pytest.skip("no NVIDIA GPU")
+    require_gpu()
     result = run("fusion-probe", tmp_path_factory.mktemp("probe"))
     print(json.dumps(result))
     return result["ranks"]

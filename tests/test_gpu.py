@@ -1,12 +1,11 @@
 """Real servers on a real GPU, stock beside sglfix, with the SGLang installed for this Python."""
 
 import importlib.metadata
-import shutil
-import subprocess
 import sys
 
 import pytest
 import support
+from support import require_gpu
 
 from benchmarks.__main__ import run
 from sglfix.matrix.catalog import load_catalog
@@ -19,8 +18,7 @@ FP8_TOLERANCE = 0.2
 
 
 def require(fix, defect):
-    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"]).returncode:
-        pytest.skip("no NVIDIA GPU")
+    require_gpu()
     releases = load_catalog()[fix]["defects"][defect]["gpu"]
     if not any(
         each.version in releases for each in importlib.metadata.distributions(name="sglang")
