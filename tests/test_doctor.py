@@ -20,8 +20,8 @@ from sglfix.cli import main
 from sglfix.preflight.arguments import Arguments
 from sglfix.preflight.command import read_command
 from sglfix.preflight.flags import read_flags
-from sglfix.preflight.packages import is_older
 from sglfix.preflight.source import Source
+from sglfix.versions import is_older
 from tools import ROOT
 from tools.environments import python_for
 from tools.releases import published_releases, source_of

@@ -14,8 +14,8 @@ from sglfix.failures.diagnosis import Diagnosis, diagnose
 from sglfix.failures.lines import lines_of
 from sglfix.failures.redaction import redact
 from sglfix.failures.skimming import skim
-from sglfix.failures.spellings import numbers_of
 from sglfix.runtime.messages import printable, say
+from sglfix.versions import names_a_release
 
 _LONGEST_SHOWN = 600
 _NOT_TEXT = re.compile(rb"[\0-\6\x0e-\x1a\x1c-\x1f]")
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _release(text: str) -> str:
-    if not numbers_of(text):
+    if not names_a_release(text):
         raise argparse.ArgumentTypeError(f"{text!a} is not a release such as 0.5.12")
     return text.removeprefix("v")
 

@@ -10,7 +10,7 @@ from sglfix.failures.catalogue import FAILURES
 from sglfix.failures.failure import Failure, Signature
 from sglfix.failures.incidents import Incident, Progress, Reader, body_of
 from sglfix.failures.lines import Line
-from sglfix.failures.spellings import numbers_of
+from sglfix.versions import names_a_release
 
 _RELEASE = re.compile(
     r"(?:on SGLang |sglang(?::v|==|-)|[Ss][Gg][Ll]ang version:? )(\d\.[\w.]{3,30})"
@@ -74,7 +74,7 @@ class _History:
     def noting_release(self, lines: Iterable[Line]) -> Iterator[Line]:
         for line in lines:
             found = not self.release and _RELEASE.search(line.text)
-            if found and numbers_of(found[1]) and "obj=" not in line.text:
+            if found and names_a_release(found[1]) and "obj=" not in line.text:
                 self.release = re.sub(r"-.*|\.dist.*|\.$", "", found[1])
             yield line
 

@@ -2,6 +2,8 @@
 
 import re
 
+from sglfix.versions import is_older, names_a_release
+
 _OLDEST = "0.4.3"
 
 # Each spelling holds from its release until the next one. Before the first, there is no such thing.
@@ -37,13 +39,6 @@ SPELLINGS = {
 }
 
 
-def numbers_of(release: str | None) -> tuple[int, ...] | None:
-    """In order of release. None if it tells nothing, as an image's `0.0.0.dev1` does."""
-    found = re.match(r"v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})(?:\.post(\d{1,4}))?", release or "")
-    numbers = tuple(map(int, found.groups("0"))) if found else ()
-    return numbers if any(numbers) else None
-
-
 def spell(sentence: str, release: str | None) -> str | None:
     """Fills in each `{name}`. None if this release lacks one of them."""
     words = {name: _spelling(name, release) for name in re.findall(r"{(\w+)}", sentence)}
@@ -52,8 +47,8 @@ def spell(sentence: str, release: str | None) -> str | None:
 
 def _spelling(name: str, release: str | None) -> str | None:
     history = SPELLINGS[name]
-    if numbers := numbers_of(release):
-        reached = [text for first, text in history.items() if (numbers_of(first) or ()) <= numbers]
+    if names_a_release(release):
+        reached = [text for first, text in history.items() if not is_older(release, first)]
         return reached[-1] if reached else None
     (first, newest), *older = reversed(history.items())
     ranges = [f"from SGLang {first}", *(f"from {first}, {text}" for first, text in older)]

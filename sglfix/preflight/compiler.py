@@ -10,7 +10,7 @@ from sglfix.gpu.deepgemm import cuda_home, nvcc
 from sglfix.preflight.caches import own_kernel_cache
 from sglfix.preflight.finding import Finding, Severity, catalogued, error_if
 from sglfix.preflight.launch import Launch
-from sglfix.preflight.packages import is_older
+from sglfix.versions import is_older
 
 _OLDEST_FOR_DEEPGEMM = "12.3"
 _OLDEST_FOR_CAPABILITY = {90: "11.8", 100: "12.8", 103: "12.9", 120: "12.8", 121: "12.9"}

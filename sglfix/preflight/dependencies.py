@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sglfix.failures.catalogue import FAILURES
 from sglfix.preflight.finding import Finding, error_if
 from sglfix.preflight.launch import Launch, is_on
-from sglfix.preflight.packages import is_older, numbers
+from sglfix.versions import is_older, numbers
 
 _ASSERTION = re.compile(r'\bassert_pkg_version\(\s*"([\w-]+)",\s*"([^"]+)"')
 _SKIP_ASSERTIONS = "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"
@@ -66,7 +66,7 @@ def _flashinfer_parts(launch: Launch) -> Iterator[Finding]:
 def _torch(launch: Launch) -> Iterator[Finding]:
     torch, model = launch.install.version("torch") or "", launch.model
     is_deepseek = model and model.architecture.startswith("DeepseekV3")
-    is_from_1_0 = numbers(launch.release or "") >= (1, 0, 1)
+    is_from_1_0 = numbers(launch.release) >= (1, 0, 1)
     if is_from_1_0 and is_older(torch, "2.13") and launch.compiles and (is_deepseek or not model):
         yield _pair(
             launch.uses_cuda and is_deepseek and (launch.release, torch[:5]) == ("1.0.1", "2.11."),

@@ -8,7 +8,7 @@ from sglfix.gpu.inventory import permitted_gpus
 from sglfix.gpu.visibility import MASK, apply_mask
 from sglfix.preflight.finding import Finding, catalogued, error_if
 from sglfix.preflight.launch import Launch
-from sglfix.preflight.packages import numbers
+from sglfix.versions import numbers
 
 _REMEDIES = {
     "CUDA_ERROR_SYSTEM_NOT_READY": "Start nvidia-fabricmanager on the host.",
@@ -43,7 +43,7 @@ def _versions(launch: Launch) -> Iterator[Finding]:
     major, minor = divmod(launch.driver.version // 10, 100)
 
     def is_too_new(version: str | None) -> bool:
-        return major > 0 and numbers(version or "")[:1] > (major,)
+        return major > 0 and numbers(version)[:1] > (major,)
 
     supported = f"the driver supports CUDA {major}.{minor}"
     if is_too_new(built_for := launch.packages.torch_cuda):

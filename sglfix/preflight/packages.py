@@ -28,13 +28,3 @@ class Packages:
         """A plugin may add flags, choices, variables and devices."""
         files = [path for each in self._folders for path in each.glob("*-info/entry_points.txt")]
         return any(_PLUGIN_GROUP.search(read_text(path)) for path in files)
-
-
-def numbers(version: str) -> tuple[int, ...]:
-    """Orders versions, but a pre-release counts as its release. `packaging` may be absent."""
-    found = re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?(?:\.post(\d+))?", version)
-    return tuple(int(each or 0) for each in found.groups()) if found else ()
-
-
-def is_older(version: str | None, than: str) -> bool:
-    return () < numbers(version or "") < numbers(than)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sglfix.preflight.finding import Finding, catalogued, error_if
 from sglfix.preflight.launch import Launch
-from sglfix.preflight.packages import is_older
+from sglfix.versions import is_older
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _EXPANDABLE = re.compile(r"(^|,)\s*expandable_segments\s*:\s*True\s*(,|$)")
