@@ -151,8 +151,12 @@ class Cycles:
 
     def add(self) -> dict[str, Any]:
         server, question = self.server, prompt(0, 8)
-        ask(server, question, 1)  # So that both answers find the same prefix in the cache.
-        before = ask(server, question, 32)
+        # Each answer gets its own cached prefix. If the whole prompt is cached, SGLang computes its
+        # last token again, and the first decode step races with the switch to the cached copy.
+        earlier, later = (f"{when} {len(self.done)}" for when in ("before", "after"))
+        for key in (earlier, later):
+            ask(server, question[:-1], 1, extra_key=key)
+        before = ask(server, question, 32, extra_key=earlier)
         began = time.perf_counter()
         parked = finish("checkpoint", server)
         checkpoint_s = time.perf_counter() - began
@@ -161,8 +165,8 @@ class Cycles:
         restored = finish("restore", server)
         tokens(server, count=1)
         first_token_s = time.perf_counter() - began
-        ask(server, question, 1)
-        after = ask(server, question, 32)
+        ask(server, question[:-1], 1, extra_key=later)  # In case the KV cache was released.
+        after = ask(server, question, 32, extra_key=later)
         cycle = {
             "checkpoint_s": checkpoint_s,
             "restore_to_first_token_s": first_token_s,

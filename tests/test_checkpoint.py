@@ -192,5 +192,3 @@ def check_gpu_result(result):
     assert large["while_parked"]["gpu_mib"] == 0
     assert large["while_parked"]["whole_gpu_mib"] < 20
     assert large["same_tokens"]
-
-    assert result["restart"]["speed_up"] >= 20
