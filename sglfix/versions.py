@@ -3,6 +3,7 @@
 import re
 
 _VERSION = re.compile(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?(?:\.post(\d{1,9}))?")
+_RELEASE = re.compile(r"v?\d{1,4}\.\d{1,4}\.\d")
 
 
 def numbers(version: str | None) -> tuple[int, ...]:
@@ -17,5 +18,4 @@ def is_older(version: str | None, than: str) -> bool:
 
 def names_a_release(version: str | None) -> bool:
     """SGLang's have three numbers. An image's `0.0.0.dev1` tells nothing."""
-    found = _VERSION.match(version or "")
-    return bool(found and found[3]) and any(numbers(version))
+    return bool(_RELEASE.match(version or "")) and any(numbers(version))

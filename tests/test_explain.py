@@ -295,3 +295,10 @@ def test_a_real_server_from_its_start_to_its_death(release, models, tmp_path):
     cut = [diagnosed("\n".join(lines[:count])) for count in range(len(lines))]
     assert {each.outcome for each in cut} == {"stopped", "no-failure"}
     assert {"weight loading", "CUDA graph capture"} <= {each.phase for each in cut}
+
+
+@pytest.mark.parametrize("release", ["12345.0.1", "0.12345.1", "0.5", "0.0.0.dev1"])
+def test_what_is_no_release_is_refused(release):
+    result = explain("", f"--release={release}")
+    assert result.returncode == 2
+    assert b"is not a release" in result.stderr
