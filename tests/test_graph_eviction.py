@@ -31,6 +31,7 @@ def check_evicted(start, later, recaptures):
 
 
 def update(server, model):
+    time.sleep(0.5)  # SGLang dies if its scheduler has not yet dropped the last, finished request.
     server.post("/update_weights_from_disk", model_path=str(model), recapture_cuda_graph=True)
 
 
