@@ -30,8 +30,10 @@ GPU_SCENARIOS = (
     "indexer-repair",
     "hidden-states",
     "load",
+    "other-starts",
     "ranks",
     "weight-updates",
+    "whole-start",
 )
 
 

@@ -21,7 +21,7 @@ def draw_warmup(starts: dict[str, dict[str, Any]], path: Path) -> None:
     _save(figure, path)
 
 
-def draw_phases(starts: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+def draw_phases(starts: dict[str, dict[str, dict[str, float]]], title: str, path: Path) -> None:
     figure = Figure(figsize=(8, 3), layout="constrained")
     axes = figure.subplots()
     rows = {f"{case}, {mode}": each for case in starts for mode, each in starts[case].items()}
@@ -31,10 +31,10 @@ def draw_phases(starts: dict[str, dict[str, dict[str, float]]], path: Path) -> N
         bars = axes.barh(list(rows), seconds, left=ends, label=phase)
         ends = [end + more for end, more in zip(ends, seconds, strict=True)]
     axes.bar_label(bars, [f"{each['total']:.1f} s" for each in rows.values()], padding=3)
-    axes.set(title="From launch to first token, on two CPU cores", xticks=[])
+    axes.set(title=title, xticks=[])
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
     _save(figure, path)
 
 

@@ -22,7 +22,15 @@ from typing import Any
 import psutil
 
 from benchmarks.checkpoint_trials import finish, survives_kill, tokens, under_traffic
-from benchmarks.gpu import ask, flush_cache, gpu_memory_mib, logprob_gap, nvidia_smi, prompt
+from benchmarks.gpu import (
+    ask,
+    await_idle_gpu,
+    flush_cache,
+    gpu_memory_mib,
+    logprob_gap,
+    nvidia_smi,
+    prompt,
+)
 from sglfix.checkpoint.api import TIMEOUT_S
 from sglfix.checkpoint.client import Client
 from sglfix.checkpoint.journal import journal_path
@@ -34,7 +42,6 @@ ON_REQUEST = ("driver-kills",)
 """Kills the worker in the middle of a driver call, of which NVIDIA promises nothing."""
 CYCLES = 20
 _TIMED_CYCLES = 3
-_IDLE_GPU_MIB = 1000
 _LONG_TOKENS = 3500
 _DRIVER_STEPS = ("locking", "copying", "unlocking")
 _POOL_LIMITS = ("--max-total-tokens", "--mem-fraction-static")
@@ -227,8 +234,7 @@ def _kills(server: Server, worker_too: bool, in_driver: bool | None) -> dict[str
 def _large(serve: Callable[[], Server]) -> dict[str, Any]:
     with serve() as first:  # It warms the caches.
         first.wait_until_ready()
-    while int(nvidia_smi("--query-gpu=memory.used")[0]) > _IDLE_GPU_MIB:
-        time.sleep(0.1)
+    await_idle_gpu()
     began = time.perf_counter()
     restart = _restart(Cycles(server := serve()), began)
     settings = Client(psutil.Process(server.process.pid), [], TIMEOUT_S).info("server")

@@ -19,6 +19,7 @@ from tools.server import PLAIN_ARGUMENTS, Server, decode_graphs_only
 
 # Unlikely tokens, whose log-probabilities show any change in the last hidden state.
 _WATCHED_TOKENS = list(range(100, 116))
+_IDLE_GPU_MIB = 1000
 _TIMED_ROUNDS = 9
 _TIMED_LENGTHS = (128, 1024)
 
@@ -117,6 +118,12 @@ def gpu_memory_mib(server: Server) -> int:
     if not used:
         raise RuntimeError("nvidia-smi lists no process of the server: in Docker, use --pid=host")
     return sum(used)
+
+
+def await_idle_gpu() -> None:
+    """A killed server's memory takes a moment to return, and decides the next one's KV cache."""
+    while int(nvidia_smi("--query-gpu=memory.used")[0]) > _IDLE_GPU_MIB:
+        time.sleep(0.1)
 
 
 def gpu_name() -> str:

@@ -1,4 +1,4 @@
-"""An FP8 DeepSeek server under concurrent requests: stock, each fix alone, and all together."""
+"""An FP8 DeepSeek server under concurrent requests: stock, each group of fixes, and all."""
 
 import importlib.metadata
 import json
@@ -14,6 +14,7 @@ from benchmarks.gpu import Reply, ask, compare, prompt, start
 from sglfix.matrix.catalog import load_catalog
 from sglfix.settings import toggle_variable
 from tools.models import checkpoint
+from tools.records import Records
 from tools.server import FIXED, STOCK, Server, StartError, decode_graphs_only
 
 CLIENTS, REQUESTS = 16, 96
@@ -28,8 +29,7 @@ _COMPILED_WITH_RECORDER = (
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    fixes = list(load_catalog())
-    lanes = {"stock": [], "all": fixes, **{fix: [fix] for fix in fixes}}
+    lanes = {"stock": [], "all": list(load_catalog()), **fixes_by_group()}
     model = checkpoint("deepseek-fp8", folder)
     with ExitStack() as stack, ThreadPoolExecutor(len(lanes)) as pool:
         servers = {name: stack.enter_context(_serve(model, name, on)) for name, on in lanes.items()}
@@ -46,6 +46,13 @@ def measure(folder: Path) -> dict[str, Any]:
             return result
 
         return {"servers": dict(zip(servers, pool.map(exercise, servers), strict=True))}
+
+
+def fixes_by_group() -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, record in Records().items():
+        groups.setdefault(record.group or name, []).append(name)
+    return groups
 
 
 def _serve(model: Path, name: str, fixes: list[str]) -> Server:

@@ -8,22 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.chart import draw_phases
+from benchmarks.timed_start import Phases, await_lines, durations, only_llama
 from tools.cpu_server import CPU_ENVIRON
 from tools.demo import cpu_arguments
 from tools.environments import NEWEST, python_for
 from tools.releases import source_of
-from tools.server import FIXED, STOCK, Server, StartError
+from tools.server import FIXED, STOCK, Server
 
-Phases = dict[str, float]
-
-# Stock prints no times of its own, so every mode is timed by when these lines appear.
 _ENDS = {
     "launcher's imports": "server_args=",
     "worker's imports": "Load weight begin",
     "model and weights": "Load weight end",
     "server and warm-up": "ready to roll",
 }
-_POLL_S = 0.02
 
 
 class Case(NamedTuple):
@@ -46,7 +43,8 @@ _OTHERS = {
 
 def measure(folder: Path) -> dict[str, Any]:
     result = {name: _compare(case, folder) for name, case in (_CHARTED | _OTHERS).items()}
-    draw_phases({name: result[name] for name in _CHARTED}, folder / "start-up.svg")
+    title = "From launch to first token, on two CPU cores"
+    draw_phases({name: result[name] for name in _CHARTED}, title, folder / "start-up.svg")
     return result
 
 
@@ -84,21 +82,10 @@ def _first_token(case: Case, mode: str, folder: Path) -> tuple[Phases, object]:
         environ["PYTHONPYCACHEPREFIX"] = "/dev/null"  # As in a read-only image that has none.
     command += [*cpu_arguments(), *case.arguments]
     if mode == "best settings":
-        models = (source_of(case.release) / "sglang/srt/models").glob("*.py")
-        others = [each.stem for each in models if each.stem != "llama"]
-        environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
+        environ |= only_llama(source_of(case.release) / "sglang")
         command.append("--skip-server-warmup")
-    times = [time.perf_counter()]
+    began = time.perf_counter()
     with Server(command, folder / "server.log", **environ) as server:
-        for line in _ENDS.values():
-            while line not in server.output():
-                if server.process.poll() is not None:
-                    raise StartError(server.output()[-6000:])
-                time.sleep(_POLL_S)
-            times.append(time.perf_counter())
+        reached = await_lines(server, began, _ENDS)
         reply = server.generate(1, text="The capital of France is", return_logprob=True)
-        times.append(time.perf_counter())
-    spans = zip([*_ENDS, "first token"], times[:-1], times[1:], strict=True)
-    phases = {name: round(end - start, 2) for name, start, end in spans}
-    phases["total"] = round(times[-1] - times[0], 2)
-    return phases, reply["meta_info"]["output_token_logprobs"]
+        return durations(reached, began), reply["meta_info"]["output_token_logprobs"]

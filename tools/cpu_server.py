@@ -48,10 +48,14 @@ def chat_model(name: str = "tiny-chat", seed: int = 0) -> Path:
     folder = CACHE / "models" / f"{name}-{seed}"
     with only_writer_of(folder):
         if not (folder / "tokenizer_config.json").exists():
-            checkpoint(name, folder.parent, seed, python_for("0.5.12"))
-            for file in _TOKENIZER_FILES:
-                shutil.copy(hf_hub_download(REAL_MODEL, file), folder)
+            add_tokenizer(checkpoint(name, folder.parent, seed, python_for("0.5.12")))
     return folder
+
+
+def add_tokenizer(model: Path) -> Path:
+    for file in _TOKENIZER_FILES:
+        shutil.copy(hf_hub_download(REAL_MODEL, file), model)
+    return model
 
 
 def cpu_server(

@@ -8,6 +8,7 @@ the MLPs still move the log-probabilities.
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,22 @@ _SMALL_LLAMA_FP8 = _LLAMA | {
     "vocab_size": 32000,
     "quantization_config": _BLOCK_FP8,
 }
+_QWEN3 = _LLAMA | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "head_dim": 128,
+    "attention_bias": False,
+}
+# Qwen3-30B-A3B's depth and width, with an eighth of its experts.
+_DEEP_MOE = _QWEN3 | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "moe_intermediate_size": 768,
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "norm_topk_prob": True,
+}
 _TINY = {
     "hidden_size": 256,
     "intermediate_size": 128,
@@ -99,7 +116,12 @@ _TINY = {
 _TINY_CHAT = _LLAMA | _TINY | {"num_hidden_layers": 1, "vocab_size": 49152}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
-    "llama-8b": _LLAMA | _EIGHT_BILLION,
+    "llama-8b": _LLAMA | _EIGHT_BILLION | {"max_position_embeddings": 131072},
+    "qwen2": _LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
+    "qwen3": _QWEN3,
+    "qwen3-fp8": _QWEN3 | {"num_hidden_layers": 3, "quantization_config": _BLOCK_FP8},
+    "qwen3-moe": _DEEP_MOE | {"num_hidden_layers": 3},
+    "deep-moe": _DEEP_MOE,
     "small-llama-fp8": _SMALL_LLAMA_FP8,
     "draft-fp8": _SMALL_LLAMA_FP8 | {"intermediate_size": 2048, "num_hidden_layers": 1},
     "deepseek": _DEEPSEEK,
@@ -119,6 +141,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 _LAYER_GAIN = 0.3
 _WINNING_LOGIT = 12.0
 _ROUTING_MARK = 4.0
+_SHARD_BYTES = 5 * 10**9
 
 
 def write_config(name: str, folder: Path) -> Path:
@@ -136,42 +159,57 @@ def checkpoint(name: str, parent: Path, seed: int = 0, python: str | Path = sys.
 
 def _write_checkpoint(name: str, folder: Path, seed: int) -> None:
     import torch
-    from safetensors.torch import save_file
 
     config = CONFIGS[name]
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(seed)
-    weights = {
-        key: torch.ones(shape) if len(shape) == 1 else torch.randn(shape) / shape[1] ** 0.5
-        for key, shape in _layer_shapes(config).items()
-    }
+    experts = config.get("n_routed_experts") or config.get("num_experts", 0)
+    tensors = {}
+
+    def keep(key: str, weight: Any) -> None:
+        if name == "tiny-flat":
+            weight.fill_(0 if "_proj" in key else 1 / hidden if key == "lm_head.weight" else 1)
+        tensors[key] = weight.bfloat16().cpu()
+        if "quantization_config" in config and "_proj" in key:
+            blocks, scales = _in_fp8_blocks(torch, weight)
+            tensors[key], tensors[f"{key}_scale_inv"] = blocks.cpu(), scales.cpu()
+
+    for key, shape in _layer_shapes(config).items():
+        weight = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) / shape[1] ** 0.5
+        if key.endswith(("o_proj.weight", "down_proj.weight")):
+            weight *= _LAYER_GAIN
+        elif key.endswith("mlp.gate.weight"):
+            weight = torch.eye(experts, hidden)
+        elif key.endswith("bias"):
+            weight.zero_()
+        keep(key, weight)
     embedding = torch.randn(vocabulary, hidden)
-    experts = config.get("n_routed_experts", 0)
     if experts:
         # The first dimensions mark four neighbouring experts, and the router reads only those.
         chosen = (torch.randint(experts, (vocabulary, 1)) + torch.arange(4)) % experts
         embedding[:, :experts] = -_ROUTING_MARK
         embedding.scatter_(1, chosen, _ROUTING_MARK)
-    for key, weight in weights.items():
-        if key.endswith(("o_proj.weight", "down_proj.weight")):
-            weight *= _LAYER_GAIN
-        elif key.endswith("mlp.gate.weight"):
-            weight.copy_(torch.eye(experts, hidden))
-        elif key.endswith("correction_bias"):
-            weight.zero_()
-    weights["model.embed_tokens.weight"] = embedding
     winner = embedding[torch.randperm(vocabulary)] * (_WINNING_LOGIT / hidden)
-    weights["lm_head.weight"] = winner + torch.randn(vocabulary, hidden) / hidden**0.5
-    if name == "tiny-flat":
-        for key, weight in weights.items():
-            weight.fill_(0 if "_proj" in key else 1 / hidden if key == "lm_head.weight" else 1)
-    tensors = {key: weight.bfloat16() for key, weight in weights.items()}
-    if "quantization_config" in config:
-        for key in [key for key in weights if "_proj" in key]:
-            tensors[key], tensors[f"{key}_scale_inv"] = _in_fp8_blocks(torch, weights[key])
-    tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
-    save_file(tensors, write_config(name, folder) / "model.safetensors")
+    keep("lm_head.weight", winner + torch.randn(vocabulary, hidden) / hidden**0.5)
+    keep("model.embed_tokens.weight", embedding)
+    _save(tensors, write_config(name, folder))
+
+
+def _save(tensors: dict[str, Any], folder: Path) -> None:
+    from huggingface_hub import split_torch_state_dict_into_shards
+    from safetensors.torch import save_file
+
+    shards = split_torch_state_dict_into_shards(tensors, max_shard_size=_SHARD_BYTES)
+
+    def save(file: str) -> None:
+        save_file({key: tensors[key] for key in shards.filename_to_tensors[file]}, folder / file)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(save, shards.filename_to_tensors))
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _in_fp8_blocks(torch: Any, weight: Any) -> tuple[Any, Any]:
@@ -194,6 +232,13 @@ def _layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
             mlps = dict.fromkeys(names, config["moe_intermediate_size"])
             parts["mlp.gate"] = (experts, hidden)
             shapes[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"] = (experts,)
+        elif experts := config.get("num_experts"):
+            names = [f"mlp.experts.{each}" for each in range(experts)]
+            mlps = dict.fromkeys(names, config["moe_intermediate_size"])
+            parts["mlp.gate"] = (experts, hidden)
+        if config["model_type"] == "qwen2":
+            for key in (f"self_attn.{each}_proj" for each in "qkv"):
+                shapes[f"model.layers.{layer}.{key}.bias"] = parts[key][:1]
         for mlp, width in mlps.items():
             parts[f"{mlp}.gate_proj"] = parts[f"{mlp}.up_proj"] = (width, hidden)
             parts[f"{mlp}.down_proj"] = (hidden, width)
@@ -206,7 +251,9 @@ def _attention_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     if "kv_lora_rank" not in config:
         kv_shape = (hidden // heads * config["num_key_value_heads"], hidden)
         square = (hidden, hidden)
-        return {"q_proj": square, "k_proj": kv_shape, "v_proj": kv_shape, "o_proj": square}
+        shapes = {"q_proj": square, "k_proj": kv_shape, "v_proj": kv_shape, "o_proj": square}
+        norms = ("q_norm", "k_norm") if config["model_type"].startswith("qwen3") else ()
+        return {**shapes, **dict.fromkeys(norms, (hidden // heads,))}
     q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
     plain, rotary, value = (config[f"{kind}_head_dim"] for kind in ("qk_nope", "qk_rope", "v"))
     return {

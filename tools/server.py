@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -126,13 +126,20 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    def wait_until_ready(self, seconds: float = _START_TIMEOUT_S) -> None:
+    def wait_until_ready(
+        self, seconds: float = _START_TIMEOUT_S, watch: Callable[[str], None] | None = None
+    ) -> None:
+        """`watch` is shown the output every 20 ms."""
         deadline = time.monotonic() + seconds
         # Without a warm-up, SGLang says that it is ready just before it listens.
         while "ready to roll" not in (output := self.output()) or not self._listens():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise StartError(f"the server did not start; {self.log} ends:\n{output[-6000:]}")
-            time.sleep(0.2)
+            if watch:
+                watch(output)
+            time.sleep(0.02 if watch else 0.2)
+        if watch:
+            watch(output)
 
     def _listens(self) -> bool:
         with socket.socket() as probe:

@@ -8,6 +8,7 @@ import support
 from support import require_gpu
 
 from benchmarks.__main__ import run
+from benchmarks.load import fixes_by_group
 from sglfix.matrix.catalog import load_catalog
 from tools import ROOT
 
@@ -99,13 +100,14 @@ def test_deepgemm_guard(tmp_path):
     assert result["healthy"]["guard"]["canaries run"] == 1
 
 
-def test_each_fix_alone_and_all_together_under_load(tmp_path):
+def test_each_group_of_fixes_and_all_together_under_load(tmp_path):
     servers = measured("load", tmp_path)["servers"]
-    assert set(servers) == {"all", *load_catalog()}
+    lanes = {"all": load_catalog(), **fixes_by_group()}
+    assert set(servers) == set(lanes)
     for name, server in servers.items():
         assert server["same_tokens"], name
         assert server["largest_logprob_gap"] < FP8_TOLERANCE, name
-        assert set(server["fixes"]) == (set(load_catalog()) if name == "all" else {name})
+        assert set(server["fixes"]) == set(lanes[name])
         assert server["left"] == 0, name
     assert servers["all"]["fixes"]["graph-eviction"]["evictions"] == 1
 

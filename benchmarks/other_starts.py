@@ -1,0 +1,91 @@
+"""Starts of other models, layouts and entry points. Stock and sglfix start at the same moment.
+
+START_CASES picks cases by a regular expression. Ranks share the GPU, as in `ranks`.
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.gpu import Reply, ask, compare, gpu_memory_mib, prompt
+from benchmarks.timed_start import await_lines, durations
+from benchmarks.whole_start import ENDS
+from tools.cpu_server import add_tokenizer
+from tools.models import checkpoint
+from tools.server import FIXED, STOCK, Server, StartError
+
+
+class Case(NamedTuple):
+    model: str
+    arguments: tuple[str, ...] = ()
+    entry: tuple[str, ...] = ()
+    """A command that takes SGLFIX_ENABLE, in place of the two launchers."""
+
+
+_SHARING = ("--disable-custom-all-reduce", "--enforce-disable-flashinfer-allreduce-fusion")
+# Ranks on one GPU take a tenth of a second for each sum, so they get few graphs.
+_TWO_RANKS = ("--tp=2", *_SHARING, "--cuda-graph-max-bs=4", "--chunked-prefill-size=48")
+CASES = {
+    "deep MoE": Case("deep-moe"),
+    "TP 2": Case("llama", _TWO_RANKS),
+    "DP attention": Case("qwen3-moe", (*_TWO_RANKS, "--dp=2", "--enable-dp-attention")),
+    "Qwen3, sglang serve": Case("qwen3", entry=(shutil.which("sglang") or "sglang", "serve")),
+    "Qwen2, Engine": Case("qwen2", entry=(sys.executable, "-m", "benchmarks.served_engine")),
+    "Qwen3 in FP8": Case("qwen3-fp8", ("--chunked-prefill-size=512",)),
+}
+_PAIRS_AT_ONCE = int(os.environ.get("START_PAIRS", 2))
+_PROMPT_LENGTHS = (3, 40, 300, 3000)
+_COMMON = ("--attention-backend=triton", "--max-total-tokens=16384", "--mem-fraction-static=0.95")
+
+
+def measure(folder: Path) -> dict[str, Any]:
+    wanted = os.environ.get("START_CASES", "")
+    cases = {name: case for name, case in CASES.items() if re.search(wanted, name)}
+    with ThreadPoolExecutor(len(cases)) as writers:
+        models = list(writers.map(lambda case: checkpoint(case.model, folder), cases.values()))
+    with ThreadPoolExecutor(_PAIRS_AT_ONCE) as pool:
+        return dict(zip(cases, pool.map(_compare, cases, map(add_tokenizer, models)), strict=True))
+
+
+def _compare(name: str, model: Path) -> dict[str, Any]:
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(_run, CASES[name], model, mode) for mode in ("stock", "sglfix")]
+    try:
+        (stock, expected), (fixed, replies) = (each.result() for each in runs)
+        result = {"stock": stock, "sglfix": fixed, **compare(replies, expected)}
+    except (StartError, OSError) as error:
+        result = {"error": str(error)[-2500:]}
+    print(name, json.dumps(result), file=sys.stderr, flush=True)
+    return result
+
+
+def _run(case: Case, model: Path, mode: str) -> tuple[dict[str, Any], list[Reply]]:
+    is_fixed = mode == "sglfix"
+    entry = case.entry or (sys.executable, *(FIXED if is_fixed else STOCK))
+    environ = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
+    environ["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # Neighbours take memory meanwhile.
+    if case.entry:
+        environ["SGLFIX_ENABLE"] = str(int(is_fixed))
+    if "--tp=2" in case.arguments:
+        shim = str(Path(__file__).with_name("one_gpu_ranks"))
+        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shim, os.environ.get("PYTHONPATH")]))
+    command = [*entry, f"--model-path={model}", *_COMMON, *case.arguments]
+    began = time.perf_counter()
+    with Server(command, model.with_name(f"{model.name}-{mode}.log"), **environ) as server:
+        reached = await_lines(server, began, ENDS)
+        ask(server, prompt(0, 16), 1)
+        result: dict[str, Any] = {"phases": durations(reached, began)}
+        lengths = [each for each in _PROMPT_LENGTHS if each < 100 or "--tp=2" not in case.arguments]
+        replies = [ask(server, prompt(length, length), 8) for length in lengths]
+        result["gpu_mib"] = gpu_memory_mib(server)
+        result["graphed_prefills"] = len(re.findall("Prefill.*graph: True", server.output()))
+        if is_fixed:
+            fixes = server.scheduler_status()["fixes"].values()
+            result["actions"] = {key: n for fix in fixes for key, n in fix["actions"].items()}
+    return result, replies
