@@ -131,7 +131,7 @@ class SimulatedGpu:
 
     @contextmanager
     def serving(self, model, batch_sizes, *arguments):
-        graphs = decode_graphs_only(str(self.release), batch_sizes)
+        graphs = decode_graphs_only(str(self.release), batch_sizes) if batch_sizes else []
         command = [self.python, *FIXED, f"--model-path={model}", *PLAIN_ARGUMENTS, *graphs]
         command += ["--device=cuda", "--disable-overlap-schedule", *arguments]
         with Server(command, self.folder / "server.log", **self.environ) as server:

@@ -83,6 +83,31 @@ def become_a_worker(model):
     return distributed
 
 
+def load_slices(model):
+    """As the second of two ranks: a slice of rows, a slice of columns, and a change of type."""
+    from sglang.srt.layers import linear
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    class Layers(torch.nn.ModuleList):
+        def load_weights(self, weights):
+            for layer, weight in zip(self, weights, strict=True):
+                layer.weight.weight_loader(layer.weight, weight)
+
+    become_a_worker(model)
+    rank = {"bias": False, "tp_rank": 1, "tp_size": 2}
+    kinds = (linear.ColumnParallelLinear, linear.RowParallelLinear, linear.ColumnParallelLinear)
+    layers = Layers(kind(5002, 7002, params_dtype=torch.float32, **rank) for kind in kinds)
+    whole = torch.randn(7002, 5002)
+    simulated_gpu.driver.claims_tensors = True
+    weights = whole, whole, whole.half()
+    DefaultModelLoader.load_weights_and_postprocess(layers, weights, torch.device("cpu"))
+    slices = whole[3501:], whole[:, 2501:], whole[3501:].half().float()
+    return {
+        "right": [torch.equal(a.weight, b) for a, b in zip(layers, slices, strict=True)],
+        "torch_is_untouched": "copy_" not in vars(torch.Tensor),
+    }
+
+
 def build_fp8_model(model):
     import deep_gemm
     from sglang.srt.configs.load_config import LoadConfig

@@ -118,6 +118,8 @@ class CUDAGraph:
         return 0
 
     def replay(self):
+        if os.environ.get("SIMULATED_GPU_HAS_PREFILL_GRAPHS"):
+            note("replay")
         for kernel in self._kernels:
             kernel()
 
@@ -150,6 +152,10 @@ class CudaIsCpu(TorchFunctionMode):
             return args[0]
         if func == torch.Tensor.is_cuda.__get__ and driver.claims_tensors:
             return True
+        if func is torch.Tensor.get_device and driver.claims_tensors:
+            return 0
+        if kwargs.get("non_blocking") and func.__name__ == "copy_":
+            note("async-copy", bytes=args[0].nbytes)
         if func is torch.empty:
             func = torch.zeros  # No kernel will fill it, and it may be used as an index.
         if func is torch.Tensor.to:
@@ -168,10 +174,12 @@ def _note_graph(graph, example_inputs):
     return graph.forward
 
 
-def _compile(function=None, *, mode=None, dynamic=None, disable=False, real=torch.compile, **_):
+def _compile(function=None, *, mode=None, dynamic=None, disable=False, real=torch.compile, **more):
     """Dynamo is real. Inductor, which would write the GPU kernels, is left out."""
-    compiled = real(function, backend=_note_graph, dynamic=dynamic, disable=disable)
-    if mode is None:
+    cuts_prefill_graphs = callable(more.get("backend"))
+    backend = more["backend"] if cuts_prefill_graphs else _note_graph
+    compiled = real(function, backend=backend, dynamic=dynamic, disable=disable)
+    if mode is None and not cuts_prefill_graphs:
         return compiled
 
     # Only a whole model is given a mode. Dynamo should see it without the simulator's frames.

@@ -1,9 +1,12 @@
 """With this folder on PYTHONPATH, every process of a server runs on the simulated GPU."""
 
 import contextlib
+import gc
+import importlib
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import wrapt
 
@@ -23,6 +26,41 @@ def simulate_peers(state):
     if os.environ.get("SIMULATED_GPU_HAS_PEERS"):
         communicator = SimpleNamespace(capture=contextlib.nullcontext, disabled=True)
         state.GroupCoordinator.ca_comm = property(lambda _: communicator, lambda *_: None)
+
+
+@wrapt.when_imported("sglang.srt.server_args")
+def simulate_prefill_graphs(arguments):
+    """SGLang keeps them for NVIDIA GPUs, and registers its operators for those alone."""
+    if not os.environ.get("SIMULATED_GPU_HAS_PREFILL_GRAPHS"):
+        return
+    torch, common = sys.modules["torch"], sys.modules["sglang.srt.utils.common"]
+    arguments.is_cpu = lambda: False
+    sys.modules["sgl_kernel"].weak_ref_tensor = torch.Tensor.detach
+    with mock.patch.object(common, "is_cuda", lambda: True):
+        importlib.import_module("sglang.srt.compilation.weak_ref_tensor")
+
+    @wrapt.when_imported("sglang.srt.layers.radix_attention")
+    def attend_on_the_cpu(attention):
+        def attend(*args, **kwargs):
+            gpu = sys.modules["simulated_gpu"]
+            gpu.note("attention", tokens=len(args[0]), in_capture=gpu.driver.capturing)
+
+        common.sglang_lib.impl("unified_attention_with_output", attend, "CPU")
+
+
+@wrapt.when_imported("sglang.srt.models.llama")
+def watch_captures(llama):
+    """Journals each forward, and each thaw of the imports."""
+    if not os.environ.get("SIMULATED_GPU_WATCHES"):
+        return
+    gpu, forward, unfreeze = sys.modules["simulated_gpu"], llama.LlamaModel.forward, gc.unfreeze
+
+    def noted_forward(*args, **kwargs):
+        gpu.note("forward", in_capture=gpu.driver.capturing)
+        return forward(*args, **kwargs)
+
+    llama.LlamaModel.forward = noted_forward
+    gc.unfreeze = lambda: gpu.note("unfreeze") or unfreeze()
 
 
 @wrapt.when_imported("sglang.srt.layers.deep_gemm_wrapper.configurer")

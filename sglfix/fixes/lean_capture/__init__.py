@@ -1,0 +1,11 @@
+"""Leaves out the parts of a graph capture that prepare nothing."""
+
+from sglfix.fixes.lean_capture import collector, warm_ups
+from sglfix.patching.site import Patch
+
+PATCHES: dict[str, Patch] = {
+    "second-warm-up": warm_ups.warm_up_once,
+    "second-prefill-warm-up": warm_ups.warm_up_once,
+    "patch-model": warm_ups.note_compiled_sizes,
+    "full-collections": collector.leave_imports_frozen,
+}
