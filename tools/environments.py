@@ -8,7 +8,6 @@ import sys
 from functools import cache
 from pathlib import Path
 
-import uv
 from packaging.version import Version
 
 from tools import ROOT
@@ -40,6 +39,8 @@ def nearest_environment(release: str) -> str:
 
 def run_uv(*arguments: str | Path) -> None:
     """Prefers the system's Python, as SGLang's images do. pyenv's builds are half as fast."""
+    import uv  # A GPU host imports this module, builds no environment, and may lack uv.
+
     environ = os.environ | {"PATH": os.defpath + os.pathsep + os.environ["PATH"]}
     subprocess.run([uv.find_uv_bin(), "--quiet", *arguments], env=environ, check=True)
 
