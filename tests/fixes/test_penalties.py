@@ -4,11 +4,11 @@ tests/servers/test_answers.py has drawn mixes and min_new_tokens on whole server
 """
 
 import pytest
-from forced_answers import right_answer
 from stepping import run_cases
 from support import one_quick, ran_on_cpu
 
 from tools.cpu_server import chat_model
+from tools.forced_answers import right_answer
 
 pytestmark = pytest.mark.sglang
 FIX = "penalties"

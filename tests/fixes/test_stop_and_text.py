@@ -6,7 +6,6 @@ tests/servers/test_answers.py has the same defects on whole servers.
 import json
 
 import pytest
-from forced_answers import CJK, DASH, EMOJI, END, SEVEN, START
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CATALOG, RECORDS, one_quick, ran_on_cpu, run
@@ -16,6 +15,7 @@ from sglfix.settings import toggle_variable
 from tools import ROOT
 from tools.cpu_server import chat_model
 from tools.environments import nearest_environment, python_for
+from tools.forced_answers import CJK, DASH, EMOJI, END, SEVEN, START
 from tools.releases import source_of
 
 FIX = "stop-and-text"

@@ -3,12 +3,14 @@
 import math
 import random
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from typing import Any
 
-from tools.cpu_server import chat_model, cpu_server
 from tools.models import CONFIGS
+from tools.server import Server
 
+Json = dict[str, Any]
 VOCABULARY = CONFIGS["tiny-flat"]["vocab_size"]
 START, END, DASH, SEVEN = 1, 2, 29, 39
 # 世, 😀 and €, a byte at a time.
@@ -17,24 +19,14 @@ CANDIDATES = range(5000, 5012)
 STOP_TOKEN = 5003
 
 
-@contextmanager
-def flat_server(release, folder, *arguments, **options):
-    model = f"--model-path={chat_model('tiny-flat')}"
-    with cpu_server(
-        release, folder, model, "--skip-server-warmup", *arguments, **options
-    ) as server:
-        server.wait_until_ready()
-        yield server
-
-
-def spelling(tokens, **params):
+def spelling(tokens: list[int], **params: Any) -> Json:
     """Forces these distinct tokens in this order, as the penalty sinks each once it has come."""
     bias = {str(token): 30 - index / 256 for index, token in enumerate(tokens)}
     forced = {"logit_bias": bias, "presence_penalty": 2, "max_new_tokens": len(tokens)}
     return {"input_ids": [100, 101], "sampling_params": {"temperature": 0} | forced | params}
 
 
-def penalised(seed, new_tokens=24):
+def penalised(seed: int, new_tokens: int = 24) -> Json:
     """A request with a random mix of penalties, whose prompt ends in one of the candidates."""
     draw = random.Random(seed)
     params = {
@@ -51,7 +43,7 @@ def penalised(seed, new_tokens=24):
     return {"input_ids": [*prompt, draw.choice(CANDIDATES)], "sampling_params": params}
 
 
-def right_logits(params, earlier):
+def right_logits(params: Json, earlier: list[int]) -> dict[int, float]:
     """By the definition of each penalty. Any other token's logit is 1."""
     logits = {}
     for token, count in Counter(earlier).items():
@@ -65,20 +57,21 @@ def right_logits(params, earlier):
     return logits
 
 
-def right_answer(params):
+def right_answer(params: Json) -> tuple[list[int], list[float]]:
     """The greedy tokens and their logprobs. Of equal logits, the lowest id wins."""
-    tokens, logprobs = [], []
+    tokens: list[int] = []
+    logprobs = []
     stops = set(params.get("stop_token_ids", ()))
     while len(tokens) < params["max_new_tokens"] and not stops.intersection(tokens[-1:]):
         logits = right_logits(params, tokens)
         logits[next(each for each in range(VOCABULARY) if each not in logits)] = 1
-        tokens.append(max(sorted(logits), key=logits.get))
+        tokens.append(max(sorted(logits), key=logits.__getitem__))
         total = sum(map(math.exp, logits.values())) + (VOCABULARY - len(logits)) * math.e
         logprobs.append(logits[tokens[-1]] - math.log(total))
     return tokens, logprobs
 
 
-def ask_all(server, requests, at_once=8):
+def ask_all(server: Server, requests: Iterable[Json], at_once: int = 8) -> list[Json]:
     """Side by side, so that batches are merged, mixed and filtered in mid-answer."""
     with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(lambda each: server.post("/generate", **each).json(), requests))
