@@ -3,7 +3,7 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from tools.traffic import Stream, fast_server, generation, processes_of, states_
 
 RELEASE, CLIENTS, REQUESTS, ROUNDS = "0.5.12", 32, 20_000, 10
 _SHORT, _ENDLESS, _CONTEXT = 3, 2000, 2048
-_ARGUMENTS = (
+ARGUMENTS = (
     f"--context-length={_CONTEXT}",
     "--max-total-tokens=65536",
     "--max-running-requests=24",  # Fewer than the clients, so that aborts meet the queue too.
@@ -22,27 +22,28 @@ _ARGUMENTS = (
 
 
 def measure(folder: Path, requests: int = REQUESTS) -> dict[str, Any]:
+    ends = [turn * requests // ROUNDS for turn in range(ROUNDS + 1)]
+    with fast_server(RELEASE, folder, *ARGUMENTS) as server:
+        server.wait_until_ready()
+        return soak(server, map(range, ends, ends[1:]))
+
+
+def soak(server: Server, rounds: Iterable[range]) -> dict[str, Any]:
+    """Each round holds the numbers of its requests. Ends the server, which needs ARGUMENTS."""
     outcomes: Counter[str] = Counter()
     resident_mib = []
-    with fast_server(RELEASE, folder, *_ARGUMENTS) as server:
-        server.wait_until_ready()
-        began = time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            for turn in range(ROUNDS):
-                numbers = range(turn * requests // ROUNDS, (turn + 1) * requests // ROUNDS)
-                outcomes.update(clients.map(lambda number: _ask(server, number), numbers))
-                processes = processes_of(server).items()
-                resident_mib.append(
-                    {name: each.memory_info().rss >> 20 for name, each in processes}
-                )
-        return {
-            "seconds": round(time.perf_counter() - began),
-            "outcomes": dict(sorted(outcomes.items())),
-            "resident_mib": {
-                name: [each[name] for each in resident_mib] for name in resident_mib[0]
-            },
-            "states_left": states_at_sigterm(server),
-        }
+    began = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        for numbers in rounds:
+            outcomes.update(clients.map(lambda number: _ask(server, number), numbers))
+            processes = processes_of(server).items()
+            resident_mib.append({name: each.memory_info().rss >> 20 for name, each in processes})
+    return {
+        "seconds": round(time.perf_counter() - began),
+        "outcomes": dict(sorted(outcomes.items())),
+        "resident_mib": {name: [each[name] for each in resident_mib] for name in resident_mib[0]},
+        "states_left": states_at_sigterm(server),
+    }
 
 
 def _ask(server: Server, number: int) -> str:
