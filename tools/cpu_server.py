@@ -49,8 +49,13 @@ def chat_model(name: str = "tiny-chat", seed: int = 0) -> Path:
     with only_writer_of(folder):
         if not (folder / "tokenizer_config.json").exists():
             checkpoint(name, folder.parent, seed, python_for("0.5.12"))
-            for file in _TOKENIZER_FILES:
-                shutil.copy(hf_hub_download(REAL_MODEL, file), folder)
+            add_tokenizer(folder)
+    return folder
+
+
+def add_tokenizer(folder: Path) -> Path:
+    for file in _TOKENIZER_FILES:
+        shutil.copyfile(hf_hub_download(REAL_MODEL, file), folder / file)
     return folder
 
 
