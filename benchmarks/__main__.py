@@ -31,6 +31,7 @@ GPU_SCENARIOS = (
     "hidden-states",
     "load",
     "ranks",
+    "serving",
     "weight-updates",
 )
 
