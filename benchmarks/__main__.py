@@ -32,6 +32,7 @@ GPU_SCENARIOS = (
     "load",
     "other-starts",
     "ranks",
+    "serving",
     "weight-updates",
     "whole-start",
 )

@@ -48,14 +48,15 @@ def chat_model(name: str = "tiny-chat", seed: int = 0) -> Path:
     folder = CACHE / "models" / f"{name}-{seed}"
     with only_writer_of(folder):
         if not (folder / "tokenizer_config.json").exists():
-            add_tokenizer(checkpoint(name, folder.parent, seed, python_for("0.5.12")))
+            checkpoint(name, folder.parent, seed, python_for("0.5.12"))
+            add_tokenizer(folder)
     return folder
 
 
-def add_tokenizer(model: Path) -> Path:
+def add_tokenizer(folder: Path) -> Path:
     for file in _TOKENIZER_FILES:
-        shutil.copy(hf_hub_download(REAL_MODEL, file), model)
-    return model
+        shutil.copyfile(hf_hub_download(REAL_MODEL, file), folder / file)
+    return folder
 
 
 def cpu_server(
