@@ -35,7 +35,7 @@ from sglfix.checkpoint.api import TIMEOUT_S
 from sglfix.checkpoint.client import Client
 from sglfix.checkpoint.journal import journal_path
 from tools.models import checkpoint, write_config
-from tools.server import PLAIN_ARGUMENTS, STOCK, Server, decode_graphs_only
+from tools.server import PLAIN_ARGUMENTS, STOCK, Server, StartError, decode_graphs_only
 
 PARTS = ("restart", "cycles", "traffic", "kills", "worker-kills", "large")
 ON_REQUEST = ("driver-kills",)
@@ -91,21 +91,24 @@ def measure(folder: Path) -> dict[str, Any]:
         def serve_releasing(name: str, *parts: str) -> Server | None:
             # A pool of 11 GiB, since a small one is copied and not released.
             arguments = *PLAIN_ARGUMENTS, "--max-total-tokens=700000", "--enable-memory-saver"
-            return serve(name, small, *arguments) if results.wants(*parts) else None
+            if not results.wants(*parts):
+                return None
+            server = serve(name, small, *arguments)
+            # SGLang would count a neighbour's memory as its weights, and so look released.
+            with suppress(StartError):  # Its own parts report it.
+                server.wait_until_ready()
+            return server
 
         if set(results.wanted) == {"large"}:
             checkpoint("llama-8b", models)
             results.run("large", _large, serve_large)
             return results.parts
 
-        # These two also warm the caches. The weights are written while they import SGLang.
+        checkpoint("llama", models)
+        # These two also warm the caches.
         first = serve_releasing("first", "restart", "kills")
         second = serve_releasing("second", "traffic", "worker-kills", "driver-kills")
         releasing = [each for each in (first, second) if each]
-        checkpoint("llama", models)
-        for server in releasing if results.wants("restart") else []:
-            with suppress(Exception):  # Their own parts report it.
-                server.wait_until_ready()
 
         began, cycles = time.perf_counter(), Cycles(serve("plain", small, *PLAIN_ARGUMENTS))
         results.run("restart", _restart, cycles, began)

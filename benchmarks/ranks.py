@@ -1,6 +1,7 @@
 """Servers of several ranks on one GPU, stock beside sglfix, against one stock rank.
 
-RANKS_CASES picks cases by a regular expression. The GPU is time-sliced, so nothing here is timed.
+RANKS_CASES picks runs, such as `pp-fp8:stock`, by a regular expression. The GPU is time-sliced, so
+nothing here is timed.
 """
 
 import importlib.metadata
@@ -33,10 +34,14 @@ _ERROR = re.compile(r"^\S*(?:Error|Exception): .*", re.MULTILINE)
 
 def measure(folder: Path) -> dict[str, Any]:
     release, wanted = importlib.metadata.version("sglang"), os.environ.get("RANKS_CASES", "")
-    cases = {
-        n: each for n, each in CASES.items() if each.release == release and re.search(wanted, n)
-    }
-    names = list(dict.fromkeys(case.model for case in cases.values()))
+    chosen = [
+        (f"{name}:{who}", case, launcher)
+        for name, case in CASES.items()
+        for who, launcher in {"sglfix": FIXED, "stock": STOCK}.items()
+        if case.release == release and (who == "sglfix" or case.with_stock)
+        if re.search(wanted, f"{name}:{who}")
+    ]
+    names = list(dict.fromkeys(case.model for _, case, _ in chosen))
     results: dict[str, Any] = {}
     with ThreadPoolExecutor() as helpers, ThreadPoolExecutor(_SERVERS_AT_ONCE) as pool:
         models = dict(
@@ -49,13 +54,7 @@ def measure(folder: Path) -> dict[str, Any]:
             results[name] = outcome
             print(name, json.dumps(outcome), file=sys.stderr, flush=True)
 
-        runs = [
-            pool.submit(run, f"{name}:{who}", case, launcher)
-            for name, case in cases.items()
-            for who, launcher in {"sglfix": FIXED, "stock": STOCK}.items()
-            if who == "sglfix" or case.with_stock
-        ]
-        for each in runs:
+        for each in [pool.submit(run, *each) for each in chosen]:
             each.result()
     return dict(sorted(results.items()))
 

@@ -22,6 +22,18 @@ def outlive_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
 
 
+def stop_group_with_parent() -> None:
+    """In the command: has its descendants end with it, by a SIGTERM that they can pass on."""
+
+    def stop_group(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.killpg(0, signal.SIGTERM)
+
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, stop_group)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 def _become(caller: int, command: list[str]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != caller:

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import MAIN, cpu_evidence, last_json, ran_on_cpu, run_code
+from support import MAIN, cpu_evidence, last_json, off_and_on, ran_on_cpu, run_code
 from watched_starts import shares_starts, watched_start
 
 from tools.cpu_server import CPU_ENVIRON
@@ -77,3 +77,23 @@ def test_bytecode_is_kept_and_never_stale_or_damaged(tmp_path):
     assert value_and_whether_compiled() == [1, True]
     (site / "library.py").write_text("VALUE = 2")
     assert value_and_whether_compiled() == [2, True]
+
+
+@pytest.mark.sglang
+@off_and_on
+def test_scikit_learn_is_imported_when_it_is_called(toggle, tmp_path):
+    for name, text in {
+        "sklearn/__init__.py": "",
+        "sklearn/metrics.py": "def roc_curve(*values): return values",
+        "scikit_learn-1.0.dist-info/METADATA": "Name: scikit-learn\nVersion: 1.0",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    program = """
+        import json, sys
+        import sglfix, sglang
+        from transformers.generation.candidate_generator import roc_curve
+        print(json.dumps(["sklearn" in sys.modules, roc_curve(1, 2)]))
+    """
+    environ = {"SGLFIX_LEAN_IMPORTS": toggle, "PYTHONPATH": str(tmp_path), **CPU_ENVIRON}
+    assert last_json(run_code(python_for(MAIN), program, **environ)) == [toggle == "off", [1, 2]]

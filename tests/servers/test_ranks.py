@@ -19,25 +19,33 @@ STOCK_DIES = {
 STOCK_HANGS = {"fused-workspace-fails", "fused-workspace-hangs"}
 
 
-def test_no_layout_and_no_fault_gives_a_wrong_answer_or_a_hang(tmp_path):
+def outcomes(who, folder, monkeypatch):
     require_gpu()
-    release = importlib.metadata.version("sglang")
-    cases = {name: case for name, case in CASES.items() if case.release == release}
-    if not cases:
+    if importlib.metadata.version("sglang") not in {case.release for case in CASES.values()}:
         pytest.skip("needs SGLang 0.5.10 or 0.5.12")
-    results = run("ranks", tmp_path)
-    for name, case in cases.items():
-        fixed, stock = results[f"{name}:sglfix"], results.get(f"{name}:stock")
-        rounding = 0.1 if case.model == BF16 else 0.2
+    monkeypatch.setenv("RANKS_CASES", f":{who}")
+    results = run("ranks", folder)
+    names = [name for name in CASES if f"{name}:{who}" in results]
+    assert names
+    return [(n, results[f"{n}:{who}"], 0.1 if CASES[n].model == BF16 else 0.2) for n in names]
+
+
+def test_no_layout_and_no_fault_gives_a_wrong_answer_or_a_hang(tmp_path, monkeypatch):
+    for name, fixed, rounding in outcomes("sglfix", tmp_path, monkeypatch):
         if name in STOCK_HANGS:
-            assert fixed["ends"] and "is not ready after" in fixed["said"][0], name
+            assert fixed["ends"] and "is not ready after" in " ".join(fixed["said"]), name
+        else:
+            assert fixed["same_tokens"] and fixed["largest_logprob_gap"] < rounding, name
+            assert fixed["distinct_tokens"] > 20, name
+
+
+def test_stock_fails_where_it_is_known_to(tmp_path, monkeypatch):
+    for name, stock, rounding in outcomes("stock", tmp_path, monkeypatch):
+        if name in STOCK_HANGS:
             assert (stock["serves"], stock["ends"]) == (False, False), name
-            continue
-        assert fixed["same_tokens"] and fixed["largest_logprob_gap"] < rounding, name
-        assert fixed["distinct_tokens"] > 20, name
-        if name == "llama-fp8":
+        elif name == "llama-fp8":
             assert stock["distinct_tokens"] == 1
         elif name in STOCK_IS_WRONG:
             assert stock["largest_logprob_gap"] > 3 * rounding, name
-        elif stock:
+        else:
             assert stock["serves"] == (name not in STOCK_DIES), name

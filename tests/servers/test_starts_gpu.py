@@ -3,11 +3,14 @@
 import pytest
 from test_gpu import measured
 
+from benchmarks.other_starts import CASES
+
 pytestmark = pytest.mark.gpu
 
 
 def test_other_models_layouts_and_entry_points_answer_as_stock_does(tmp_path):
-    for name, result in measured("other-starts", tmp_path).items():
+    results = measured("other-starts", tmp_path)
+    for name, result in ((name, results[name]) for name in CASES):
         assert "error" not in result, result
         stock, fixed = result["stock"], result["sglfix"]
         assert result["same_tokens"] and result["distinct_tokens"] > 8, name

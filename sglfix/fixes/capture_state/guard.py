@@ -49,7 +49,11 @@ def _hidden_from_dynamo(compiler: Any, function: Function) -> Function:
     """A breakable graph begins captures in compiled code, where setting a stance is an error."""
 
     # Deferred to the call, since `disable` imports Dynamo, which takes over a second.
+    hidden: list[Function] = []
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        return compiler.disable(function)(*args, **kwargs)
+        if not hidden:
+            hidden.append(compiler.disable(function))
+        return hidden[0](*args, **kwargs)
 
     return call

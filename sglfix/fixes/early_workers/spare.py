@@ -6,7 +6,6 @@ If it cannot end up as a new interpreter would, it replaces itself with one.
 import base64
 import ctypes
 import fcntl
-import gc
 import importlib
 import os
 import pickle
@@ -18,6 +17,7 @@ from multiprocessing import process, spawn
 from pathlib import Path
 from typing import NoReturn
 
+from sglfix.fixes._shared.frozen_imports import freeze_imports
 from sglfix.fixes.early_workers import environment
 from sglfix.fixes.early_workers.hiring import start_schedulers
 from sglfix.fixes.early_workers.job import RESERVED_DESCRIPTORS, Briefing, Job, receive
@@ -88,8 +88,7 @@ def _import(briefing: Briefing) -> None:
     vars(process.current_process())["_inheriting"] = True
     spawn.prepare(briefing.preparation)
     importlib.import_module(MODULES[briefing.post.role])
-    # Modules last as long as the process, and a full collection of them takes a second.
-    gc.freeze()
+    freeze_imports()
 
 
 def _moved_up(descriptor: int) -> int:

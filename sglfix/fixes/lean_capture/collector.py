@@ -4,16 +4,16 @@ import ast
 import gc
 from types import SimpleNamespace
 
+from sglfix.fixes._shared.frozen_imports import imports_are_frozen
 from sglfix.fixes._shared.syntax import statement_at
 from sglfix.patching.site import Site
 
 _HELPER = "_sglfix_collector"
-_OBJECTS_OF_THE_IMPORTS = 100_000
 
 
 def leave_imports_frozen(site: Site) -> None:
     def collector() -> object:
-        if gc.get_freeze_count() < _OBJECTS_OF_THE_IMPORTS:
+        if not imports_are_frozen():
             return gc
         site.acted("collections shortened")
         return SimpleNamespace(**vars(gc) | dict.fromkeys(("freeze", "unfreeze"), lambda: None))

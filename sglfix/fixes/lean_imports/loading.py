@@ -1,4 +1,4 @@
-"""Pauses the garbage collector while SGLang is imported."""
+"""Chooses loaders that import sooner. SGLang's own pause the garbage collector."""
 
 import gc
 import sys
@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+
+from sglfix.fixes.lean_imports import scikit_learn
 
 _OBJECTS_OF_A_LARGE_IMPORT = 50_000
 # From 3.12, Python freezes a few hundred objects of its own.
@@ -20,11 +22,13 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] != "sglang" or not gc.isenabled():
+        is_importer = name == scikit_learn.IMPORTER
+        if not is_importer and (name.partition(".")[0] != "sglang" or not gc.isenabled()):
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _Loader(name, spec.origin)
+            loader = scikit_learn.PuttingOffLoader if is_importer else _Loader
+            spec.loader = loader(name, spec.origin)
             return spec
         return None
 
