@@ -1,4 +1,7 @@
-"""An FP8 DeepSeek server's start: stock, SGLang's fast warm-up and sglfix, cache empty and full."""
+"""An FP8 DeepSeek server's start: stock, SGLang's fast warm-up and sglfix, cache empty and full.
+
+WARMUP_FROM_EMPTY=sglfix leaves out the other two starts from an empty cache, which take minutes.
+"""
 
 import json
 import os
@@ -8,8 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chart import draw_warmup
-from benchmarks.gpu import ask, decode_speeds, gpu_step_us, one_graph_only, prompt, start
+from benchmarks.gpu import ask, decode_speeds, gpu_step_us, is_picked, one_graph_only, prompt, start
 from tools.models import write_config
 from tools.server import FIXED, STOCK, Server
 
@@ -61,17 +63,19 @@ def measure(folder: Path) -> dict[str, Any]:
 
     cold("no warm-up")  # Fills the other compilers' caches, which every later start shares.
     # Each of these two compiles on one core, so they can run together. sglfix needs all the cores.
+    slow = [mode for mode in ("stock", "fast") if is_picked("WARMUP_FROM_EMPTY", mode)]
     with ThreadPoolExecutor(2) as pool:
-        empty = dict(zip(("stock", "fast"), pool.map(cold, ("stock", "fast")), strict=True))
+        empty = dict(zip(slow, pool.map(cold, slow), strict=True))
     empty["sglfix"] = cold("sglfix")
     with ExitStack() as running:
         # All on the cache that sglfix filled: a kernel that it had missed would be compiled now.
-        full = {mode: first_token(mode, "sglfix-cache", running) for mode in reversed(empty)}
+        full = {
+            mode: first_token(mode, "sglfix-cache", running) for mode in ("sglfix", "fast", "stock")
+        }
         compared = {mode: servers[mode] for mode in ("stock", "sglfix")}
         speeds = decode_speeds(compared)
         steps = [{mode: gpu_step_us(each) for mode, each in compared.items()} for _ in range(3)]
     result = {"empty cache": empty, "full cache": full}
-    draw_warmup(result, folder / "warmup.svg")
     return result | {"decode_tokens_per_s": speeds, "gpu_step_us": steps}
 
 

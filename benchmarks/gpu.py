@@ -3,7 +3,9 @@
 import gzip
 import importlib.metadata
 import json
+import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -36,6 +38,11 @@ def start(
 ) -> Server:
     command = [sys.executable, *launcher, f"--model-path={model}", *PLAIN_ARGUMENTS, *arguments]
     return Server(command, log, **environ)
+
+
+def is_picked(variable: str, case: str) -> bool:
+    """The variable holds a regular expression. Without it, every case runs."""
+    return bool(re.search(os.environ.get(variable, ""), case))
 
 
 def one_graph_only() -> list[str]:

@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.gpu import Reply, ask, compare, gpu_memory_mib, prompt
+from benchmarks.gpu import Reply, ask, compare, gpu_memory_mib, is_picked, prompt
 from benchmarks.timed_start import await_lines, durations
 from benchmarks.whole_start import ENDS
 from tools.cpu_server import add_tokenizer
 from tools.models import checkpoint
 from tools.server import FIXED, STOCK, Server, StartError
+from tools.vision_model import VISION_ARGUMENTS, vision_checkpoint
 
 
 class Case(NamedTuple):
@@ -37,6 +38,7 @@ CASES = {
     "DP attention": Case("qwen3-moe", (*_TWO_RANKS, "--dp=2", "--enable-dp-attention")),
     "Qwen3, sglang serve": Case("qwen3", entry=(shutil.which("sglang") or "sglang", "serve")),
     "Qwen2, Engine": Case("qwen2", entry=(sys.executable, "-m", "benchmarks.served_engine")),
+    "multimodal": Case("vision", VISION_ARGUMENTS),
     "Qwen3 in FP8": Case("qwen3-fp8", ("--chunked-prefill-size=512",)),
 }
 _PAIRS_AT_ONCE = int(os.environ.get("START_PAIRS", 2))
@@ -45,12 +47,17 @@ _COMMON = ("--attention-backend=triton", "--max-total-tokens=16384", "--mem-frac
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    wanted = os.environ.get("START_CASES", "")
-    cases = {name: case for name, case in CASES.items() if re.search(wanted, name)}
+    cases = {name: case for name, case in CASES.items() if is_picked("START_CASES", name)}
     with ThreadPoolExecutor(len(cases)) as writers:
-        models = list(writers.map(lambda case: checkpoint(case.model, folder), cases.values()))
+        models = list(writers.map(lambda case: _write(case.model, folder), cases.values()))
     with ThreadPoolExecutor(_PAIRS_AT_ONCE) as pool:
-        return dict(zip(cases, pool.map(_compare, cases, map(add_tokenizer, models)), strict=True))
+        return dict(zip(cases, pool.map(_compare, cases, models), strict=True))
+
+
+def _write(name: str, folder: Path) -> Path:
+    return (
+        vision_checkpoint(folder) if name == "vision" else add_tokenizer(checkpoint(name, folder))
+    )
 
 
 def _compare(name: str, model: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any
 import requests
 
 from benchmarks.deepgemm_guard import SABOTAGE, broken_copy
-from benchmarks.gpu import Reply, ask, compare, flush_cache, prompt, start
+from benchmarks.gpu import Reply, ask, compare, flush_cache, is_picked, prompt, start
 from benchmarks.rank_cases import CASES, Case
 from sglfix.matrix.catalog import load_catalog
 from sglfix.settings import toggle_variable
@@ -33,13 +33,13 @@ _ERROR = re.compile(r"^\S*(?:Error|Exception): .*", re.MULTILINE)
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    release, wanted = importlib.metadata.version("sglang"), os.environ.get("RANKS_CASES", "")
+    release = importlib.metadata.version("sglang")
     chosen = [
         (f"{name}:{who}", case, launcher)
         for name, case in CASES.items()
         for who, launcher in {"sglfix": FIXED, "stock": STOCK}.items()
         if case.release == release and (who == "sglfix" or case.with_stock)
-        if re.search(wanted, f"{name}:{who}")
+        if is_picked("RANKS_CASES", f"{name}:{who}")
     ]
     names = list(dict.fromkeys(case.model for _, case, _ in chosen))
     results: dict[str, Any] = {}

@@ -14,6 +14,7 @@ import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.gpu import is_picked
 from benchmarks.serving_cases import CASES, MOE, VISION, Case
 from tools.cpu_server import add_tokenizer
 from tools.forced_answers import Json
@@ -34,8 +35,7 @@ _ERROR = re.compile(r"^\w+Error: .*", re.MULTILINE)
 
 
 def measure(folder: Path) -> Json:
-    wanted = os.environ.get("SERVING_CASES", "")
-    cases = {name: case for name, case in CASES.items() if re.search(wanted, name)}
+    cases = {name: case for name, case in CASES.items() if is_picked("SERVING_CASES", name)}
     checkpoints = {(case.model, seed) for case in cases.values() for seed in case.seeds}
     with (
         tempfile.TemporaryDirectory() as models,

@@ -3,7 +3,6 @@
 START_CASES picks cases by a regular expression. Nothing else may run on the GPU.
 """
 
-import importlib.util
 import json
 import os
 import re
@@ -12,17 +11,16 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks.chart import draw_phases
-from benchmarks.gpu import ask, await_idle_gpu, gpu_memory_mib, prompt
+from benchmarks.gpu import ask, await_idle_gpu, gpu_memory_mib, is_picked, prompt
 from benchmarks.timed_start import await_lines, durations, only_llama
+from sglfix.matrix.locate import find_install
 from tools import ROOT
 from tools.cpu_server import add_tokenizer
 from tools.models import checkpoint
@@ -47,52 +45,43 @@ _MODES = {
     ),
     "sglfix": FIXED,
 }
+_CHARTED = ("stock", "best settings", "sglfix")
+_BACKENDS = ("--attention-backend=triton", "--sampling-backend=pytorch")
 _CLIENTS, _ROUNDS = 256, 5
 
 
 def measure(folder: Path) -> dict[str, Any]:
     starts = Starts(add_tokenizer(checkpoint("llama-8b", folder)), folder)
     cases = {
-        "empty caches": starts.from_empty_caches,
         "warm caches": starts.from_warm_caches,
         "new node": starts.on_a_new_node,
         "weights on disk": starts.from_disk,
     }
-    result: dict[str, Any] = {}
-    for name, case in cases.items():
-        if re.search(os.environ.get("START_CASES", ""), name):
-            result[name] = case()
-    if charted := {name: result[name] for name in list(cases)[1::-1] if name in result}:
-        rows = {c: {m: each["phases"] for m, each in charted[c].items()} for c in charted}
-        draw_phases(rows, "From launch to first token, Llama-8B", folder / "whole-start.svg")
+    # These starts fill the caches for the rest.
+    result = {"empty caches": {mode: starts.run(mode, "empty") for mode in ("sglfix", "stock")}}
+    result |= {name: case() for name, case in cases.items() if is_picked("START_CASES", name)}
+    rows: dict[str, Any] = {
+        case: {mode: result[case][mode]["phases"] for mode in _CHARTED if mode in result[case]}
+        for case in ("warm caches", "empty caches")
+        if case in result
+    }
+    draw_phases(rows, "From launch to first token, Llama-8B's shape", folder / "whole-start.svg")
     return result
 
 
 class Starts:
+    """Stock and sglfix each have a home folder, with every cache in it: bytecode too."""
+
     def __init__(self, model: Path, folder: Path) -> None:
         self._model, self._folder = model, folder
-        self._archive = folder / "caches.zip"
-
-    def from_empty_caches(self) -> dict[str, Any]:
-        starts = {}
-        for mode in ("stock", "sglfix"):
-            self._empty_home()
-            starts[mode] = self._start(mode, "empty")
-        return starts
 
     def from_warm_caches(self) -> dict[str, Any]:
-        # What only stock compiles or imports must be in the caches too.
-        self._start("stock", "filling")
-        return {mode: self._start(mode, "warm", steady="best" not in mode) for mode in _MODES}
+        return {mode: self.run(mode, "warm", steady="best" not in mode) for mode in _MODES}
 
     def on_a_new_node(self) -> dict[str, Any]:
-        """It has the archive of the starts before it, and no bytecode."""
-        if not self._home().exists():
-            self._start("sglfix", "filling")
         self._cache("save")
-        self._empty_home()
-        seconds = self._cache("load")
-        return {"sglfix": self._start("sglfix", "new-node"), "cache_load_s": seconds}
+        shutil.rmtree(self._environ("sglfix")["HOME"])
+        return {"cache_load_s": self._cache("load"), "sglfix": self.run("sglfix", "new-node")}
 
     def from_disk(self) -> dict[str, Any]:
         starts = {}
@@ -101,12 +90,15 @@ class Starts:
                 with path.open("rb") as file:
                     os.fdatasync(file)
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            starts[mode] = self._start(mode, "disk")
+            starts[mode] = self.run(mode, "disk")
         return starts
 
-    def _start(self, mode: str, case: str, steady: bool = False) -> dict[str, Any]:
+    def run(self, mode: str, case: str, steady: bool = False) -> dict[str, Any]:
         name = re.sub(r"\W+", "-", f"{case}-{mode}")
-        with self._launched(mode, self._folder / f"{name}.log") as (server, began):
+        command = [sys.executable, *_MODES[mode], f"--model-path={self._model}", *_BACKENDS]
+        await_idle_gpu()
+        began = time.perf_counter()
+        with Server(command, self._folder / f"{name}.log", **self._environ(mode)) as server:
             reached = await_lines(server, began, ENDS)
             reply = ask(server, prompt(0, 300), 1)
             result = {"phases": durations(reached, began), "logprobs": reply.logprobs}
@@ -114,41 +106,22 @@ class Starts:
         print(name, json.dumps(result), file=sys.stderr, flush=True)
         return result
 
-    @contextmanager
-    def _launched(self, mode: str, log: Path) -> Iterator[tuple[Server, float]]:
-        command = [sys.executable, *_MODES[mode], f"--model-path={self._model}"]
-        environ = self._environ()
-        if "best" in mode:
-            spec = importlib.util.find_spec("sglang")
-            assert spec and spec.origin
-            environ |= only_llama(Path(spec.origin).parent)
-        await_idle_gpu()
-        began = time.perf_counter()
-        with Server([*command, "--attention-backend=triton"], log, **environ) as server:
-            yield server, began
-
     def _cache(self, action: str) -> float:
-        command = [sys.executable, "-m", "sglfix", "cache", action, str(self._archive)]
+        command = [sys.executable, "-m", "sglfix", "cache", action, f"{self._folder}/caches.zip"]
         began = time.perf_counter()
-        environ = clean_environ(**self._environ())
+        environ = clean_environ(**self._environ("sglfix"))
         subprocess.run(command, env=environ, cwd=ROOT, check=True, stdout=sys.stderr)
         return round(time.perf_counter() - began, 2)
 
-    def _home(self) -> Path:
-        return self._folder / "home"
-
-    def _empty_home(self) -> None:
-        shutil.rmtree(self._home(), ignore_errors=True)
-
-    def _environ(self) -> dict[str, str]:
-        """Every cache is under this home, Python's bytecode too."""
-        home = self._home()
-        return {
+    def _environ(self, mode: str) -> dict[str, str]:
+        home = self._folder / ("sglfix-home" if mode == "sglfix" else "stock-home")
+        environ = {
             "HOME": str(home),
             "XDG_CACHE_HOME": str(home / ".cache"),
             "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
             "PYTHONPYCACHEPREFIX": str(home / "bytecode"),
         }
+        return environ | (only_llama(find_install().package) if "best" in mode else {})
 
 
 def _resources(server: Server) -> dict[str, Any]:

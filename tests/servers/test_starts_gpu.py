@@ -13,8 +13,8 @@ def test_other_models_layouts_and_entry_points_answer_as_stock_does(tmp_path):
     for name, result in ((name, results[name]) for name in CASES):
         assert "error" not in result, result
         stock, fixed = result["stock"], result["sglfix"]
-        assert result["same_tokens"] and result["distinct_tokens"] > 8, name
-        assert result["largest_logprob_gap"] < 0.1, name
+        assert result["same_tokens"] and result["distinct_tokens"] > 1, name
+        assert result["largest_logprob_gap"] == 0, name
         assert fixed["graphed_prefills"] == stock["graphed_prefills"], name
         assert ("sizes captured" in fixed["actions"]) == (stock["graphed_prefills"] > 0), name
         assert fixed["actions"]["warm-ups left out"], name

@@ -10,4 +10,5 @@ PATCHES: dict[str, Patch] = {
     "patch-model": warm_ups.note_compiled_sizes,
     "build-model": around_calls(triton_key.hash_meanwhile),
     "full-collections": collector.leave_imports_frozen,
+    "prefill-collections": collector.leave_imports_frozen,
 }
