@@ -3,6 +3,7 @@
 START_CASES picks cases by a regular expression. Ranks share the GPU, as in `ranks`.
 """
 
+import importlib.metadata
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from benchmarks.timed_start import await_lines, durations
 from benchmarks.whole_start import ENDS
 from tools.cpu_server import add_tokenizer
 from tools.models import checkpoint
-from tools.server import FIXED, STOCK, Server, StartError
+from tools.server import FIXED, STOCK, Server, StartError, decode_graphs_only
 from tools.vision_model import VISION_ARGUMENTS, vision_checkpoint
 
 
@@ -29,16 +30,20 @@ class Case(NamedTuple):
     """A command that takes SGLFIX_ENABLE, in place of the two launchers."""
 
 
-_SHARING = ("--disable-custom-all-reduce", "--enforce-disable-flashinfer-allreduce-fusion")
+_RELEASE = next((each.version for each in importlib.metadata.distributions(name="sglang")), "1")
 # Ranks on one GPU take a tenth of a second for each sum, so they get few graphs.
-_TWO_RANKS = ("--tp=2", *_SHARING, "--cuda-graph-max-bs=4", "--chunked-prefill-size=48")
+_TWO_RANKS = ("--tp=2", "--cuda-graph-max-bs=4", "--chunked-prefill-size=48")
+_SHARING = (*_TWO_RANKS, "--disable-custom-all-reduce")
+_UNFUSED = (*_SHARING, "--enforce-disable-flashinfer-allreduce-fusion")
 CASES = {
     "deep MoE": Case("deep-moe"),
-    "TP 2": Case("llama", _TWO_RANKS),
-    "DP attention": Case("qwen3-moe", (*_TWO_RANKS, "--dp=2", "--enable-dp-attention")),
+    "TP 2": Case("llama", _UNFUSED),
+    "MoE, fused sums": Case("qwen3-moe", (*_SHARING, "--enable-flashinfer-allreduce-fusion")),
+    "DP attention": Case("qwen3-moe", (*_UNFUSED, "--dp=2", "--enable-dp-attention")),
     "Qwen3, sglang serve": Case("qwen3", entry=(shutil.which("sglang") or "sglang", "serve")),
     "Qwen2, Engine": Case("qwen2", entry=(sys.executable, "-m", "benchmarks.served_engine")),
     "multimodal": Case("vision", VISION_ARGUMENTS),
+    "8B, decode graphs only": Case("llama-8b", tuple(decode_graphs_only(_RELEASE, 256))),
     "Qwen3 in FP8": Case("qwen3-fp8", ("--chunked-prefill-size=512",)),
 }
 _PAIRS_AT_ONCE = int(os.environ.get("START_PAIRS", 2))
@@ -48,8 +53,9 @@ _COMMON = ("--attention-backend=triton", "--max-total-tokens=16384", "--mem-frac
 
 def measure(folder: Path) -> dict[str, Any]:
     cases = {name: case for name, case in CASES.items() if is_picked("START_CASES", name)}
+    homes = [folder / re.sub(r"\W+", "-", name) for name in cases]
     with ThreadPoolExecutor(len(cases)) as writers:
-        models = list(writers.map(lambda case: _write(case.model, folder), cases.values()))
+        models = list(writers.map(_write, [case.model for case in cases.values()], homes))
     with ThreadPoolExecutor(_PAIRS_AT_ONCE) as pool:
         return dict(zip(cases, pool.map(_compare, cases, models), strict=True))
 
@@ -91,6 +97,7 @@ def _run(case: Case, model: Path, mode: str) -> tuple[dict[str, Any], list[Reply
         lengths = [each for each in _PROMPT_LENGTHS if each < 100 or "--tp=2" not in case.arguments]
         replies = [ask(server, prompt(length, length), 8) for length in lengths]
         result["gpu_mib"] = gpu_memory_mib(server)
+        result["fuses"] = "FlashInfer workspace initialized" in server.output()
         result["graphed_prefills"] = len(re.findall("Prefill.*graph: True", server.output()))
         if is_fixed:
             fixes = server.scheduler_status()["fixes"].values()

@@ -24,7 +24,7 @@ from sglfix.matrix.locate import find_install
 from tools import ROOT
 from tools.cpu_server import add_tokenizer
 from tools.models import checkpoint
-from tools.server import FIXED, STOCK, Server, clean_environ
+from tools.server import FIXED, STOCK, Server, StartError, clean_environ
 
 ENDS = {
     "launcher's imports": "server_args=",
@@ -99,7 +99,12 @@ class Starts:
         await_idle_gpu()
         began = time.perf_counter()
         with Server(command, self._folder / f"{name}.log", **self._environ(mode)) as server:
-            reached = await_lines(server, began, ENDS)
+            try:
+                reached = await_lines(server, began, ENDS)
+            except StartError as error:
+                if mode in _CHARTED:
+                    raise
+                return {"error": str(error)[-1000:]}  # The optional loader may not be installed.
             reply = ask(server, prompt(0, 300), 1)
             result = {"phases": durations(reached, began), "logprobs": reply.logprobs}
             result |= _resources(server) | (_steady_speeds(server) if steady else {})

@@ -10,9 +10,9 @@ from typing import Any
 from sglfix.host.limits import room
 from sglfix.patching.site import Function, Patch, Site
 
-_BUFFER_BYTES = 32 << 20
+_BUFFER_BYTES = 64 << 20
 _BYTES_A_THREAD = 1 << 20
-_MOST_THREADS = 16
+_MOST_THREADS = 8
 _MOST_RANKS_A_NODE = 8
 
 

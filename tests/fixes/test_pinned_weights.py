@@ -14,4 +14,4 @@ def test_a_ranks_slices_go_through_bounded_buffers(release, toggle, models, tmp_
     assert outcome["result"] == {"right": [True] * 3, "torch_is_untouched": True}
     sizes = [each["bytes"] for each in of_kind(gpu.take_events(), "async-copy")]
     assert sum(sizes) == (0 if toggle == "off" else 7002 * 5002 * 4)
-    assert all(each <= 32 << 20 for each in sizes)
+    assert all(each <= 64 << 20 for each in sizes)
