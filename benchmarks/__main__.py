@@ -33,6 +33,7 @@ GPU_SCENARIOS = (
     "other-starts",
     "ranks",
     "serving",
+    "steady-state",
     "weight-updates",
     "whole-start",
 )

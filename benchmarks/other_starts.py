@@ -32,18 +32,22 @@ class Case(NamedTuple):
 
 _RELEASE = next((each.version for each in importlib.metadata.distributions(name="sglang")), "1")
 # Ranks on one GPU take a tenth of a second for each sum, so they get few graphs.
-_TWO_RANKS = ("--tp=2", "--cuda-graph-max-bs=4", "--chunked-prefill-size=48")
-_SHARING = (*_TWO_RANKS, "--disable-custom-all-reduce")
-_UNFUSED = (*_SHARING, "--enforce-disable-flashinfer-allreduce-fusion")
+_TWO_RANKS = (
+    "--tp=2",
+    "--cuda-graph-max-bs=4",
+    "--chunked-prefill-size=48",
+    "--enforce-disable-flashinfer-allreduce-fusion",
+)
+_OVER_NCCL = (*_TWO_RANKS, "--disable-custom-all-reduce")
 CASES = {
     "deep MoE": Case("deep-moe"),
-    "TP 2": Case("llama", _UNFUSED),
-    "MoE, fused sums": Case("qwen3-moe", (*_SHARING, "--enable-flashinfer-allreduce-fusion")),
-    "DP attention": Case("qwen3-moe", (*_UNFUSED, "--dp=2", "--enable-dp-attention")),
+    "TP 2": Case("llama", _OVER_NCCL),
+    "TP 2, custom all-reduce": Case("qwen3", _TWO_RANKS),
+    "DP attention": Case("qwen3-moe", (*_OVER_NCCL, "--dp=2", "--enable-dp-attention")),
     "Qwen3, sglang serve": Case("qwen3", entry=(shutil.which("sglang") or "sglang", "serve")),
     "Qwen2, Engine": Case("qwen2", entry=(sys.executable, "-m", "benchmarks.served_engine")),
     "multimodal": Case("vision", VISION_ARGUMENTS),
-    "8B, decode graphs only": Case("llama-8b", tuple(decode_graphs_only(_RELEASE, 256))),
+    "decode graphs only": Case("llama", tuple(decode_graphs_only(_RELEASE, 256))),
     "Qwen3 in FP8": Case("qwen3-fp8", ("--chunked-prefill-size=512",)),
 }
 _PAIRS_AT_ONCE = int(os.environ.get("START_PAIRS", 2))
@@ -97,7 +101,6 @@ def _run(case: Case, model: Path, mode: str) -> tuple[dict[str, Any], list[Reply
         lengths = [each for each in _PROMPT_LENGTHS if each < 100 or "--tp=2" not in case.arguments]
         replies = [ask(server, prompt(length, length), 8) for length in lengths]
         result["gpu_mib"] = gpu_memory_mib(server)
-        result["fuses"] = "FlashInfer workspace initialized" in server.output()
         result["graphed_prefills"] = len(re.findall("Prefill.*graph: True", server.output()))
         if is_fixed:
             fixes = server.scheduler_status()["fixes"].values()

@@ -7,11 +7,9 @@ import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +45,6 @@ _MODES = {
 }
 _CHARTED = ("stock", "best settings", "sglfix")
 _BACKENDS = ("--attention-backend=triton", "--sampling-backend=pytorch")
-_CLIENTS, _ROUNDS = 256, 5
 
 
 def measure(folder: Path) -> dict[str, Any]:
@@ -76,7 +73,7 @@ class Starts:
         self._model, self._folder = model, folder
 
     def from_warm_caches(self) -> dict[str, Any]:
-        return {mode: self.run(mode, "warm", steady="best" not in mode) for mode in _MODES}
+        return {mode: self.run(mode, "warm") for mode in _MODES}
 
     def on_a_new_node(self) -> dict[str, Any]:
         self._cache("save")
@@ -93,7 +90,7 @@ class Starts:
             starts[mode] = self.run(mode, "disk")
         return starts
 
-    def run(self, mode: str, case: str, steady: bool = False) -> dict[str, Any]:
+    def run(self, mode: str, case: str) -> dict[str, Any]:
         name = re.sub(r"\W+", "-", f"{case}-{mode}")
         command = [sys.executable, *_MODES[mode], f"--model-path={self._model}", *_BACKENDS]
         await_idle_gpu()
@@ -107,7 +104,7 @@ class Starts:
                 return {"error": str(error)[-1000:]}  # The optional loader may not be installed.
             reply = ask(server, prompt(0, 300), 1)
             result = {"phases": durations(reached, began), "logprobs": reply.logprobs}
-            result |= _resources(server) | (_steady_speeds(server) if steady else {})
+            result |= _resources(server)
         print(name, json.dumps(result), file=sys.stderr, flush=True)
         return result
 
@@ -137,31 +134,3 @@ def _resources(server: Server) -> dict[str, Any]:
         "gpu_mib": gpu_memory_mib(server),
         "host_mib": sum(each.memory_full_info().pss for each in processes) >> 20,
     }
-
-
-def _steady_speeds(server: Server) -> dict[str, Any]:
-    """Tokens a second in each round. No prompt is sent twice, so none is in the prefix cache."""
-    seeds = iter(range(1, 10**6))
-
-    def speed(clients: int, length: int, new_tokens: int, batch: int = 1) -> list[int]:
-        def send(prompts: list[list[int]]) -> None:
-            server.generate(new_tokens, input_ids=prompts)
-
-        speeds = []
-        with ThreadPoolExecutor(clients) as pool:
-            for _ in range(_ROUNDS):
-                work = [[prompt(next(seeds), length) for _ in range(batch)] for _ in range(clients)]
-                began = time.perf_counter()
-                list(pool.map(send, work))
-                tokens = clients * batch * max(length, new_tokens)
-                speeds.append(round(tokens / (time.perf_counter() - began)))
-        return speeds
-
-    rounds = {
-        "prefill": speed(1, 8000, 1, batch=2),
-        "short prefill": speed(1, 200, 1),
-        "decode": speed(1, 16, 64),
-        "decode, 256 clients": speed(_CLIENTS, 16, 128),
-    }
-    medians = {name: statistics.median(each) for name, each in rounds.items()}
-    return {"tokens_per_s": medians, "rounds": rounds}

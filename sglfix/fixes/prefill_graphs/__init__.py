@@ -57,6 +57,7 @@ def _suits(runner: Any, module: Any) -> bool:
         and runner.device == "cuda"
         # Without this flag, SGLang has no prefill graphs where a batch changes the forward's path.
         and not settings.enforce_piecewise_cuda_graph
+        and not settings.enable_flashinfer_allreduce_fusion
         and not settings.enable_torch_compile_debug_mode
         and not getattr(settings, "forward_hooks", None)
     )
