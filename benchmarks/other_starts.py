@@ -19,7 +19,7 @@ from benchmarks.timed_start import await_lines, durations
 from benchmarks.whole_start import ENDS
 from tools.cpu_server import add_tokenizer
 from tools.models import checkpoint
-from tools.server import FIXED, STOCK, Server, StartError, decode_graphs_only
+from tools.server import FIXED, PLAIN_ARGUMENTS, STOCK, Server, StartError, decode_graphs_only
 from tools.vision_model import VISION_ARGUMENTS, vision_checkpoint
 
 
@@ -52,7 +52,7 @@ CASES = {
 }
 _PAIRS_AT_ONCE = int(os.environ.get("START_PAIRS", 2))
 _PROMPT_LENGTHS = (3, 40, 300, 3000)
-_COMMON = ("--attention-backend=triton", "--max-total-tokens=16384", "--mem-fraction-static=0.95")
+_COMMON = [each for each in PLAIN_ARGUMENTS if each != "--skip-tokenizer-init"]
 
 
 def measure(folder: Path) -> dict[str, Any]:

@@ -34,6 +34,7 @@ _ARGUMENTS = (
     "--sampling-backend=pytorch",
     "--max-total-tokens=40960",
     "--mem-fraction-static=0.95",
+    "--sleep-on-idle",
 )
 _seeds = itertools.count()
 
