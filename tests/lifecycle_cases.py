@@ -40,6 +40,14 @@ def abort_all(server):
     server.post("/abort_request", abort_all=True)
 
 
+def outwait_late_abort(server):
+    """SGLang's own abort comes 2 s after a stream's end. A pause waits for it at no cost."""
+    server.post("/pause_generation", mode="in_place")
+    time.sleep(3)
+    server.post("/continue_generation")
+    generate(server, 5)
+
+
 def abort_of_one_id(server):
     other, meant = running(server, LONG, "job-10"), running(server, ENDLESS, "job-1")
     abort(server, "job-1")
@@ -77,11 +85,7 @@ def abort_before_the_scheduler_has_it(server):
 def reuse_after_a_stream(server):
     Stream(server, **generation(2, "turn")).finish_reasons()
     second = running(server, ENDLESS, "turn")
-    # SGLang's own abort comes 2 s after the first stream. A pause waits for it at no cost.
-    server.post("/pause_generation", mode="in_place")
-    time.sleep(3)
-    server.post("/continue_generation")
-    generate(server, 5)
+    outwait_late_abort(server)
     is_alive = generate(server, 1, "turn") == 400
     abort(server, "turn")
     second.finish_reasons()
@@ -108,10 +112,18 @@ def reuse_after_an_abort_in_the_queue(server):
     return [*reasons, generate(server, 2, "queued")]
 
 
+def disconnect_from_a_stream(server):
+    return _leave(server, running(server, ENDLESS))
+
+
 def disconnect_from_samples(server):
-    running(server, ENDLESS, n=2).leave()
+    return _leave(server, running(server, ENDLESS, n=2))
+
+
+def _leave(server, stream):
+    stream.leave()
     generate(server, LONG)
-    generate(server, 1)
+    outwait_late_abort(server)
     is_idle = any(status(server, "/flush_cache") == 200 for _ in range(5))
     abort_all(server)
     return "idle" if is_idle else "decoding"
@@ -159,6 +171,7 @@ CASES = [
     reuse_after_samples,
     reuse_after_a_refusal,
     reuse_after_an_abort_in_the_queue,
+    disconnect_from_a_stream,
     disconnect_from_samples,
     batch_that_tokenizes_slowly,
 ]

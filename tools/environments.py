@@ -27,7 +27,8 @@ _RECIPES = {
     "0.5.12": ("sglang==0.5.12", "2026-05-20"),
     NEWEST: (f"sglang=={NEWEST}", "2027-01-01"),
 }
-_FIRST_RELEASES = {NEWEST: "0.5.18", "0.5.12": "0.5.0", "0.4.6.post4": "0"}
+# 0.5.18 and 0.5.19 register a model that the newest environment's transformers already has.
+_FIRST_RELEASES = {NEWEST: "0.5.20", "0.5.12": "0.5.0", "0.4.6.post4": "0"}
 
 
 def nearest_environment(release: str) -> str:

@@ -22,6 +22,7 @@ RIGHT = {
     "reuse_after_samples": [200, 200],
     "reuse_after_a_refusal": [400, 200],
     "reuse_after_an_abort_in_the_queue": ["abort", 200],
+    "disconnect_from_a_stream": "idle",
     "disconnect_from_samples": "idle",
     "batch_that_tokenizes_slowly": 200,
     "unload_after_samples": [200, 200],
@@ -74,6 +75,15 @@ def test_every_request_ends_cleanly(release):
 def test_the_defect_shows_with_the_fix_off(defect, release):
     seen = outcomes(release, "off")
     assert {case: seen[case] for case in WRONG[defect]} == WRONG[defect]
+
+
+@on_one_worker
+@pytest.mark.slow
+@pytest.mark.sglang
+@pytest.mark.parametrize("release", ran_on_cpu(FIX, "zombie-stream"))
+def test_a_single_stream_outlives_its_client_on_two_stock_releases(release):
+    expected = "decoding" if release in ("0.5.18", "0.5.19") else "idle"
+    assert outcomes(release, "off")["disconnect_from_a_stream"] == expected
 
 
 @pytest.mark.slow
