@@ -10,6 +10,7 @@ from support import MAIN, SimulatedGpu, last_json, ran_on_cpu, run
 
 from tools import ROOT
 from tools.cpu_server import chat_model
+from tools.releases import source_of
 
 CASES = {
     "request-isolation": {
@@ -35,14 +36,26 @@ CASES = {
         "flush-in-prefill": ["a_flush_during_a_prefill"],
         "release-busy": ["a_release_while_busy"],
         "memory-twice": ["a_resume_with_nothing_released", "releases_that_overlap"],
+        "update-while-released": [
+            "files_for_released_weights",
+            "tensors_for_released_weights",
+            "a_broadcast_to_released_weights",
+            "checkpoint_engine_and_released_weights",
+        ],
         "bad-files": ["a_checkpoint_cut_as_it_is_overwritten", "a_missing_shard"],
         "failed-load": ["a_wrong_shape", "a_read_that_fails_once", "a_load_that_never_begins"],
         "draft-tensors": ["tensors_for_an_ngram_server"],
         "ngram-files": ["files_for_an_ngram_server"],
     },
 }
-_NOT_IN_0_4 = {"experts_in_one_reply_of_three", "an_update_from_tensors_while_busy"}
-"""It has no routed experts, and sends tensors to a GPU by its number."""
+_NOT_IN_0_4 = {
+    "experts_in_one_reply_of_three",
+    "checkpoint_engine_and_released_weights",
+    "an_update_from_tensors_while_busy",
+    "tensors_for_released_weights",
+    "a_broadcast_to_released_weights",
+}
+"""It has no routed experts or checkpoint-engine, and sends tensors to a GPU by its number."""
 _ARGUMENTS = (
     "--skip-tokenizer-init",
     "--attention-backend=torch_native",
@@ -82,6 +95,8 @@ def run_cases(release, cases, *arguments, **environ):
     with tempfile.TemporaryDirectory() as folder:
         gpu = SimulatedGpu(release, Path(folder), SGLFIX_ENABLE="1", TMPDIR=folder)
         gpu.environ |= {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"} | environ
+        # The release that SGLang pins.
+        gpu.environ["PYTHONPATH"] += f"{os.pathsep}{source_of('0.1.2', 'checkpoint-engine')}"
         own = ["--device=cpu", "--enable-return-hidden-states"]
         if release.startswith("0.4."):
             gpu.environ["PYTHONPATH"] = (

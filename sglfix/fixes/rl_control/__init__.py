@@ -7,6 +7,7 @@ from sglfix.fixes.rl_control import (
     memory_calls,
     released_server,
 )
+from sglfix.fixes.rl_control.released_weights import drain_broadcast, drain_ipc, refuse_with
 from sglfix.patching.site import Patch
 
 # Of two wrappers of one function, the later is the outer.
@@ -23,6 +24,11 @@ PATCHES: dict[str, Patch] = {
     "tensor-update": flushes.report_refusal,
     "distributed-update": flushes.report_refusal,
     "ipc-update": flushes.report_refusal,
+    "update-while-released": refuse_with("UpdateWeightFromDiskReqOutput"),
+    "released-tensors": refuse_with("UpdateWeightsFromTensorReqOutput"),
+    "released-broadcast": refuse_with("UpdateWeightsFromDistributedReqOutput", drain_broadcast),
+    "released-ipc": refuse_with("UpdateWeightsFromIPCReqOutput", drain_ipc),
+    "released-plugin": refuse_with("PluginWeightUpdateReqOutput"),
     "release": memory_calls.release_once,
     "memory-twice": memory_calls.resume_once,
     "release-busy": memory_calls.refuse_while_busy,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglfix.fixes._shared.vote import summary
-from sglfix.fixes.rl_control.schedulers import exchange, open_vote, scheduler_of
+from sglfix.fixes.rl_control.schedulers import exchange, open_vote, runner_of, scheduler_of
 from sglfix.host.files import is_file, is_folder
 from sglfix.host.weight_files import PATTERNS, check_weight_files
 from sglfix.patching.site import Function, Site
@@ -44,7 +44,7 @@ def reload_after_failure(site: Site) -> None:
 
     def wrap(update: Function) -> Function:
         def update_or_reload(handler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
-            runner = getattr(handler.tp_worker, "worker", handler.tp_worker).model_runner
+            runner = runner_of(handler)
             old_path, old_config = runner.model_config.model_path, runner.load_config
             vote = open_vote(scheduler_of(handler), "load")
             try:

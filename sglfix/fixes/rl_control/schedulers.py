@@ -16,6 +16,11 @@ def scheduler_of(handler: Any) -> Any:
     return getattr(handler.flush_cache, "__self__", handler)
 
 
+def runner_of(handler: Any) -> Any:
+    """The target model's. Before 0.5.4, an overlap scheduler's worker holds the real one."""
+    return getattr(handler.tp_worker, "worker", handler.tp_worker).model_runner
+
+
 def is_unfinished(batch: Any) -> bool:
     return bool(batch) and not all(request.finished() for request in batch.reqs)
 
