@@ -2,6 +2,7 @@
 
 from sglfix.fixes.rl_control import (
     disk_updates,
+    draft_errors,
     draft_workers,
     flushes,
     memory_calls,
@@ -24,6 +25,10 @@ PATCHES: dict[str, Patch] = {
     "tensor-update": flushes.report_refusal,
     "distributed-update": flushes.report_refusal,
     "ipc-update": flushes.report_refusal,
+    "draft-file-load": draft_errors.keep_from_update,
+    "draft-tensor-load": draft_errors.keep_from_update,
+    "draft-file-error": draft_errors.report,
+    "draft-tensor-error": draft_errors.report,
     "update-while-released": refuse_with("UpdateWeightFromDiskReqOutput"),
     "released-tensors": refuse_with("UpdateWeightsFromTensorReqOutput"),
     "released-broadcast": refuse_with("UpdateWeightsFromDistributedReqOutput", drain_broadcast),

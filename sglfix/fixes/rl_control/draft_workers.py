@@ -4,6 +4,9 @@ from typing import Any
 
 from sglfix.patching.site import Function, Site
 
+_NEEDED_FOR_TENSORS = ("update_weights_from_tensor", "tp_rank", "ps")
+"""STANDALONE's worker inherits the method, but not the rank that it reads, in `ps` from 0.5.16."""
+
 
 def update_target_instead(site: Site) -> None:
     """The scheduler leaves it to the speculative worker to pass tensors on to the target model."""
@@ -11,8 +14,9 @@ def update_target_instead(site: Site) -> None:
     def wrap(update: Function) -> Function:
         def update_any_worker(handler: Any, *args: Any, **kwargs: Any) -> Any:
             draft = handler.draft_worker
-            if draft and not hasattr(draft, "update_weights_from_tensor"):
-                draft.update_weights_from_tensor = handler.tp_worker.update_weights_from_tensor
+            for name in _NEEDED_FOR_TENSORS:
+                if draft and not hasattr(draft, name) and hasattr(handler.tp_worker, name):
+                    setattr(draft, name, getattr(handler.tp_worker, name))
             return update(handler, *args, **kwargs)
 
         return update_any_worker
