@@ -2,11 +2,13 @@
 
 from sglfix.fixes.rl_control import (
     disk_updates,
+    draft_errors,
     draft_workers,
     flushes,
     memory_calls,
     released_server,
 )
+from sglfix.fixes.rl_control.released_weights import drain_broadcast, drain_ipc, refuse_with
 from sglfix.patching.site import Patch
 
 # Of two wrappers of one function, the later is the outer.
@@ -23,6 +25,15 @@ PATCHES: dict[str, Patch] = {
     "tensor-update": flushes.report_refusal,
     "distributed-update": flushes.report_refusal,
     "ipc-update": flushes.report_refusal,
+    "draft-file-load": draft_errors.keep_from_update,
+    "draft-tensor-load": draft_errors.keep_from_update,
+    "draft-file-error": draft_errors.report,
+    "draft-tensor-error": draft_errors.report,
+    "update-while-released": refuse_with("UpdateWeightFromDiskReqOutput"),
+    "released-tensors": refuse_with("UpdateWeightsFromTensorReqOutput"),
+    "released-broadcast": refuse_with("UpdateWeightsFromDistributedReqOutput", drain_broadcast),
+    "released-ipc": refuse_with("UpdateWeightsFromIPCReqOutput", drain_ipc),
+    "released-plugin": refuse_with("PluginWeightUpdateReqOutput"),
     "release": memory_calls.release_once,
     "memory-twice": memory_calls.resume_once,
     "release-busy": memory_calls.refuse_while_busy,
