@@ -12,6 +12,8 @@ from sglfix.patching.site import Function, Patch, Site
 
 _BUFFER_BYTES = 64 << 20
 _BYTES_A_THREAD = 1 << 20
+# Pinning the buffers takes longer than a smaller model saves.
+_SMALLEST_MODEL_BYTES = 4 << 30
 _MOST_THREADS = 8
 _MOST_RANKS_A_NODE = 8
 
@@ -105,6 +107,8 @@ class _Stage:
 
     def _has_buffers(self) -> bool:
         torch = self._torch
+        if not self._slots and torch.cuda.memory_allocated() < _SMALLEST_MODEL_BYTES:
+            return False
         try:
             while len(self._slots) < 2:
                 buffer = torch.empty(

@@ -50,7 +50,11 @@ else:
     from sglang.kernels.ops.attention import clamp_position, rope
     from sglang.kernels.ops.kvcache import kvcache
     from sglang.kernels.ops.layernorm import norm
+    from sglang.kernels.ops.memory.small_field_copy import _jit_small_field_copy_module
+    from sglang.kernels.ops.sampling.argmax_jit import _jit_argmax_module
 
+    _jit_small_field_copy_module()
+    _jit_argmax_module(torch.float32)
     activation_module(torch.bfloat16, fast_math=True)
     rope._jit_fused_rope_module(True, 128, torch.bfloat16, torch.bfloat16)
 clamp_position._jit_clamp_position_module(torch.int64)

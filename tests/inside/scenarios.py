@@ -83,7 +83,7 @@ def become_a_worker(model):
     return distributed
 
 
-def load_slices(model):
+def load_slices(model, model_gib):
     """As the second of two ranks: a slice of rows, a slice of columns, and a change of type."""
     from sglang.srt.layers import linear
     from sglang.srt.model_loader.loader import DefaultModelLoader
@@ -99,6 +99,7 @@ def load_slices(model):
     layers = Layers(kind(5002, 7002, params_dtype=torch.float32, **rank) for kind in kinds)
     whole = torch.randn(7002, 5002)
     simulated_gpu.driver.claims_tensors = True
+    torch.cuda.memory_allocated = lambda: int(model_gib) << 30
     weights = whole, whole, whole.half()
     DefaultModelLoader.load_weights_and_postprocess(layers, weights, torch.device("cpu"))
     slices = whole[3501:], whole[:, 2501:], whole[3501:].half().float()

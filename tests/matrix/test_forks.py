@@ -62,8 +62,10 @@ def test_upstreams_fix_with_a_harmless_edit_gets_no_unsafe_remedy(fix, name, tmp
     defect = CATALOG[fix]["defects"][name]
     newer = find_install(source_of(defect["fixed_in"]))
     site = copy_of_targets(defect["releases"][-1], tmp_path)
-    module, qualname = newer.find(defect).location.split(":")
-    upstreams = find_definition(newer.source(module), qualname)
+    upstreams = None
+    if found := newer.find(defect):  # Otherwise its whole module has gone.
+        module, qualname = found.location.split(":")
+        upstreams = find_definition(newer.source(module), qualname)
 
     def lay_over(function):
         if upstreams:

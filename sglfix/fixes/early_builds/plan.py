@@ -41,6 +41,8 @@ def foresee(config: Mapping[str, Any], options: Any) -> list[Kernel]:
         kernels += _of_the_model(config, options)
     kernels.append(_of_sglang("clamp_position", "attention", dtype="int64"))
     kernels.append(_of_sglang("resolve_future_token_ids", "speculative", dtype="int64"))
+    kernels.append(_of_sglang("small_field_copy", "memory"))
+    kernels.append(_of_sglang("argmax", "sampling", "argmax_jit", dtype="float32"))
     if options.sampling_backend in (None, "flashinfer"):
         kernels.append(_of_flashinfer("sampling"))
     return kernels

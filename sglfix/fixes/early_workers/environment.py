@@ -10,6 +10,7 @@ from typing import Any
 # connection.
 _SAFE_TO_SET_LATE = (
     "SGLANG_",
+    "CUTE_DSL_CACHE_DIR",
     "DG_JIT_CACHE_DIR",
     "DG_JIT_USE_NVRTC",
     "NCCL_CUMEM_ENABLE",
