@@ -74,3 +74,5 @@ def note_models(event, arguments):
 
 BaseProcess.start, BaseProcess.run, time.sleep = start, run, sleep
 sys.addaudithook(note_models)
+if "-m" in sys.orig_argv:  # As a shell starts `python -m sglang.launch_server &`.
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)

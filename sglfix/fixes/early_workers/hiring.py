@@ -14,7 +14,13 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from sglfix.fixes._shared.launch_command import launch_command
-from sglfix.fixes.early_workers.job import RESERVED_DESCRIPTORS, Briefing, Job, send
+from sglfix.fixes.early_workers.job import (
+    RESERVED_DESCRIPTORS,
+    Briefing,
+    Job,
+    ignored_signals,
+    send,
+)
 from sglfix.fixes.early_workers.roles import Post, Role, posts_for, role_of
 from sglfix.host.die_with_parent import dying_with_parent
 from sglfix.host.environment import SERVER_PID
@@ -117,7 +123,8 @@ def _hire(path: str | bytes, command: Sequence[str | bytes], passed: Sequence[in
     if not spare:
         return None
     limits = {each: resource.getrlimit(each) for each in _LIMITS}
-    job = Job(list(map(os.fsdecode, command)), dict(os.environ), limits, [0, 1, 2, *passed])
+    words = list(map(os.fsdecode, command))
+    job = Job(words, dict(os.environ), limits, [0, 1, 2, *passed], ignored_signals())
     # For a NUMA binding, SGLang starts a script of numactl's in place of Python.
     is_plain = os.fsdecode(path) == sys.executable and spare.inheritance == _inheritance()
     if is_plain and max(job.descriptors) < RESERVED_DESCRIPTORS:

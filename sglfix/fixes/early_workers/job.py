@@ -1,6 +1,7 @@
 """What a launcher tells a spare: first what to import, and later which process to become."""
 
 import pickle
+import signal
 import socket
 from typing import Any, NamedTuple
 
@@ -25,6 +26,12 @@ class Job(NamedTuple):
     limits: dict[int, tuple[int, int]]
     descriptors: list[int]
     """The numbers that the descriptors sent with it must have."""
+    ignored_signals: set[int]
+
+
+def ignored_signals() -> set[int]:
+    """A new program inherits these. It inherits no handler."""
+    return {each for each in signal.valid_signals() if signal.getsignal(each) == signal.SIG_IGN}
 
 
 def send(channel: socket.socket, job: Job) -> None:

@@ -10,6 +10,7 @@ import importlib
 import os
 import pickle
 import resource
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -20,7 +21,13 @@ from typing import NoReturn
 from sglfix.fixes._shared.frozen_imports import freeze_imports
 from sglfix.fixes.early_workers import environment
 from sglfix.fixes.early_workers.hiring import start_schedulers
-from sglfix.fixes.early_workers.job import RESERVED_DESCRIPTORS, Briefing, Job, receive
+from sglfix.fixes.early_workers.job import (
+    RESERVED_DESCRIPTORS,
+    Briefing,
+    Job,
+    ignored_signals,
+    receive,
+)
 from sglfix.fixes.early_workers.roles import MODULES
 from sglfix.host.die_with_parent import outlive_parent
 from sglfix.host.environment import set_variable
@@ -42,7 +49,7 @@ def main() -> None:
 def _prepare(descriptor: int, briefing: Briefing) -> str:
     """Returns the program that multiprocessing wants to run."""
     channel = socket.socket(fileno=_moved_up(descriptor))
-    reserved = _reserve_descriptors()
+    reserved, ignored = _reserve_descriptors(), ignored_signals()
     start_schedulers(briefing, os.environ)
     first, before = next(iter(os.environ)), dict(os.environ)
     problem, read = "", set[str]()
@@ -61,6 +68,7 @@ def _prepare(descriptor: int, briefing: Briefing) -> str:
     job, descriptors = received
     outlive_parent()
     _take_descriptors(job, descriptors, reserved)
+    _take_signals(job, ignored)
     problem = _take_limits(job) or problem or _taken(job, reserved)
     changes = environment.late_changes(before, os.environ, job.environ)
     if late := environment.too_late(changes, read, first):
@@ -115,6 +123,14 @@ def _take_descriptors(job: Job, received: list[int], reserved: set[int]) -> None
 
 def _taken(job: Job, reserved: set[int]) -> str:
     return "a descriptor was in use" if {*job.descriptors} - {0, 1, 2} - reserved else ""
+
+
+def _take_signals(job: Job, ignored_at_first: set[int]) -> None:
+    """A shell starts a background job with SIGQUIT ignored, and the launcher then handles it."""
+    for number in ignored_at_first ^ job.ignored_signals:
+        default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        if signal.getsignal(number) in (default, signal.SIG_IGN):  # Not an import's own handler.
+            signal.signal(number, signal.SIG_IGN if number in job.ignored_signals else default)
 
 
 def _take_limits(job: Job) -> str:
