@@ -11,6 +11,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import sglfix
@@ -46,7 +47,9 @@ def bind(source: str) -> dict[str, Any]:
         for location in locations():
             # First, as in a worker: some modules cannot be the first of their import cycle.
             importlib.import_module("sglang.srt.managers.scheduler")
-            importlib.import_module(location.split(":")[0])
+            module = location.split(":")[0]
+            if find_spec(module.partition(".")[0]):  # A forced fix may hook an absent library.
+                importlib.import_module(module)
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1].filename.removeprefix(f"{source}/")
         return {"error": " ".join(f"{type(error).__name__} in {where}: {error}".split())}

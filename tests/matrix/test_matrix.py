@@ -133,7 +133,7 @@ def test_evidence_names_where_it_ran():
 
     scale = decisions(source_of("0.5.12.post1"))["capture-state"].evidence["moe-scale"]
     assert scale == Evidence("ranks", "0.5.12")
-    assert evidence("0.5.12.post1") == Evidence("cpu", "0.5.12")
+    assert evidence("0.5.12.post1") == Evidence("gpu", "0.5.12")
     assert evidence("0.5.16") == Evidence("cpu", "0.5.16")
     assert evidence("0.5.6") == Evidence("source")
 

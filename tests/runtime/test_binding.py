@@ -48,6 +48,7 @@ def test_a_failed_fix_is_undone_and_the_other_stays(in_sglang):
         assert now == tuple(function.__wrapped__ for function in wrapped)
         print(json.dumps(sglfix.status()["fixes"]))
         """,
+        SGLFIX_LEAN_CAPTURE="off",  # It wraps patch_model too.
     )
     fixes = last_json(result)
     assert fixes["capture-state"]["binding"] == "failed"
