@@ -1,7 +1,6 @@
 """An FP8 DeepSeek server on a healthy DeepGEMM, and on copies of it that are broken on purpose."""
 
 import importlib.util
-import os
 import re
 import shutil
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.deepgemm_warmup import guard_actions
-from benchmarks.gpu import Reply, ask, compare, one_graph_only, prompt, start
+from benchmarks.gpu import Reply, ask, compare, first_on_path, one_graph_only, prompt, start
 from tools.models import checkpoint
 from tools.server import FIXED, STOCK, Server, StartError
 
@@ -25,7 +24,7 @@ SABOTAGE = {
 def measure(folder: Path) -> dict[str, Any]:
     model = checkpoint("deepseek-fp8", folder)
     faults = {
-        name: _first_on_path(broken_copy(folder / name, code)) for name, code in SABOTAGE.items()
+        name: first_on_path(broken_copy(folder / name, code)) for name, code in SABOTAGE.items()
     }
     faults["no-nvcc"] = {"DG_JIT_NVCC_COMPILER": str(folder / "absent")}
     with ExitStack() as running:
@@ -55,10 +54,6 @@ def broken_copy(site: Path, code: str) -> Path:
     with (site / "deep_gemm/__init__.py").open("a") as file:
         file.write(f"\n{code}")
     return site
-
-
-def _first_on_path(site: Path) -> dict[str, str]:
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
 
 
 def _replies(server: Server) -> list[Reply]:

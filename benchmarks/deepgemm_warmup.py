@@ -4,14 +4,22 @@ WARMUP_FROM_EMPTY=sglfix leaves out the other two starts from an empty cache, wh
 """
 
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import ask, decode_speeds, gpu_step_us, is_picked, one_graph_only, prompt, start
+from benchmarks.gpu import (
+    ask,
+    decode_speeds,
+    first_on_path,
+    gpu_step_us,
+    is_picked,
+    one_graph_only,
+    prompt,
+    start,
+)
 from tools.models import write_config
 from tools.server import FIXED, STOCK, Server
 
@@ -25,8 +33,7 @@ _MODES = {
 
 def measure(folder: Path) -> dict[str, Any]:
     model = write_config("deepseek-fp8", folder / "model")
-    timer = str(Path(__file__).with_name("warmup_timer"))
-    search_path = os.pathsep.join(filter(None, [timer, os.environ.get("PYTHONPATH")]))
+    timed = first_on_path(Path(__file__).with_name("warmup_timer"))
     servers: dict[str, Server] = {}
 
     def first_token(mode: str, cache: str, running: ExitStack) -> dict[str, Any]:
@@ -42,7 +49,7 @@ def measure(folder: Path) -> dict[str, Any]:
             "--load-format=dummy",
             *one_graph_only(),
             **environ,
-            PYTHONPATH=search_path,
+            **timed,
             SGLANG_DG_CACHE_DIR=str(folder / cache),
             WARMUP_TIMES=str(times),
         )

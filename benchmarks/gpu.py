@@ -45,6 +45,17 @@ def is_picked(variable: str, case: str) -> bool:
     return bool(re.search(os.environ.get(variable, ""), case))
 
 
+def first_on_path(*folders: Path) -> dict[str, str]:
+    entries = [*map(str, folders), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, entries))}
+
+
+def actions_of(server: Server) -> dict[str, int]:
+    """What all fixes have done in its first scheduler."""
+    fixes = server.scheduler_status()["fixes"].values()
+    return {action: count for fix in fixes for action, count in fix["actions"].items()}
+
+
 def one_graph_only() -> list[str]:
     return decode_graphs_only(importlib.metadata.version("sglang"), 1)
 

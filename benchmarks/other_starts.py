@@ -14,7 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.gpu import Reply, ask, compare, gpu_memory_mib, is_picked, prompt
+from benchmarks.gpu import (
+    Reply,
+    actions_of,
+    ask,
+    compare,
+    first_on_path,
+    gpu_memory_mib,
+    is_picked,
+    prompt,
+)
 from benchmarks.timed_start import await_lines, durations
 from benchmarks.whole_start import ENDS
 from tools.cpu_server import add_tokenizer
@@ -90,8 +99,7 @@ def _run(case: Case, model: Path, mode: str) -> tuple[dict[str, Any], list[Reply
     if case.entry:
         environ["SGLFIX_ENABLE"] = str(int(is_fixed))
     if "--tp=2" in case.arguments:
-        shim = str(Path(__file__).with_name("one_gpu_ranks"))
-        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shim, os.environ.get("PYTHONPATH")]))
+        environ |= first_on_path(Path(__file__).with_name("one_gpu_ranks"))
     command = [*entry, f"--model-path={model}", *_COMMON, *case.arguments]
     began = time.perf_counter()
     with Server(command, model.with_name(f"{model.name}-{mode}.log"), **environ) as server:
@@ -103,6 +111,5 @@ def _run(case: Case, model: Path, mode: str) -> tuple[dict[str, Any], list[Reply
         result["gpu_mib"] = gpu_memory_mib(server)
         result["graphed_prefills"] = len(re.findall("Prefill.*graph: True", server.output()))
         if is_fixed:
-            fixes = server.scheduler_status()["fixes"].values()
-            result["actions"] = {key: n for fix in fixes for key, n in fix["actions"].items()}
+            result["actions"] = actions_of(server)
     return result, replies

@@ -18,7 +18,17 @@ from typing import Any
 import requests
 
 from benchmarks.deepgemm_guard import SABOTAGE, broken_copy
-from benchmarks.gpu import Reply, ask, compare, flush_cache, is_picked, prompt, start
+from benchmarks.gpu import (
+    Reply,
+    actions_of,
+    ask,
+    compare,
+    first_on_path,
+    flush_cache,
+    is_picked,
+    prompt,
+    start,
+)
 from benchmarks.rank_cases import CASES, Case
 from sglfix.matrix.catalog import load_catalog
 from sglfix.settings import toggle_variable
@@ -96,8 +106,7 @@ def _outcome(
                 **compare(_answers(case, nodes[0], model), reference.result()),
             }
             if launcher == FIXED:
-                fixes = nodes[0].scheduler_status()["fixes"].values()
-                outcome["actions"] = {key: n for fix in fixes for key, n in fix["actions"].items()}
+                outcome["actions"] = actions_of(nodes[0])
         except (StartError, requests.RequestException):
             outcome = {"serves": False, "ends": nodes[0].process.poll() is not None}
         log = "\n".join(node.output() for node in nodes)
@@ -116,15 +125,15 @@ def _start(
     arguments = case.arguments.copy()
     if case.draft:
         arguments.append(f"--speculative-draft-model-path={checkpoint(case.draft, folder)}")
-    folders = [str(_SHIM), os.environ.get("PYTHONPATH", "")]
+    folders = [_SHIM]
     environ = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0", **case.environ}
     environ["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # Neighbours take memory meanwhile.
     if case.nodes > 1:
         arguments += [f"--nnodes={case.nodes}", f"--node-rank={node}", rendezvous]
         environ["SGLANG_DG_CACHE_DIR"] = str(folder / f"cache-{node}")
     if case.broken_node == node:
-        folders.insert(0, str(broken_copy(folder / "broken", SABOTAGE["wrong"])))
-    environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        folders.insert(0, broken_copy(folder / "broken", SABOTAGE["wrong"]))
+    environ |= first_on_path(*folders)
     return start(launcher, model, folder / f"node-{node}.log", *arguments, **environ)
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sglfix.fixes._shared.around_calls import Call, Steps
 from sglfix.fixes._shared.launch_command import launch_command
 from sglfix.fixes.early_builds.notes import notes_folder, times_noted
 from sglfix.fixes.early_builds.plan import foresee, options_of
@@ -28,19 +29,13 @@ def before_import(install: Install, targets: Mapping[str, str]) -> None:
         start_builder(kernels, install)
 
 
-def build_before_the_weights(site: Site) -> None:
+def build_before_the_weights(call: Call) -> Steps:
     """For a model that the launcher could not read. With the same plan, this starts nothing."""
-
-    def wrap(load: Function) -> Function:
-        def build_and_load(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with suppress(Exception):
-                config = vars(self.model_config.hf_text_config)
-                start_builder(foresee(config, self.server_args), find_install())
-            return load(self, *args, **kwargs)
-
-        return build_and_load
-
-    site.wrap(wrap)
+    with suppress(Exception):
+        runner = call.args[0]
+        config = vars(runner.model_config.hf_text_config)
+        start_builder(foresee(config, runner.server_args), find_install())
+    yield
 
 
 def count_loads(site: Site) -> None:
