@@ -59,7 +59,7 @@ def test_bytecode_is_kept_and_never_stale_or_damaged(tmp_path):
     program = """
         import json, sys
         from sglfix.fixes.lean_imports.bytecode import keep_compiled_modules
-        keep_compiled_modules()
+        keep_compiled_modules("/sglang")
         files = []
         sys.addaudithook(lambda event, values: event == "compile" and files.append(values[1]))
         import library
