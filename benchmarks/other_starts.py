@@ -50,12 +50,13 @@ _TWO_RANKS = (
 _OVER_NCCL = (*_TWO_RANKS, "--disable-custom-all-reduce")
 CASES = {
     "deep MoE": Case("deep-moe"),
-    "TP 2": Case("llama", _OVER_NCCL),
+    "TP 2": Case("wide-llama", _OVER_NCCL),
     "TP 2, custom all-reduce": Case("qwen3", _TWO_RANKS),
     "DP attention": Case("qwen3-moe", (*_OVER_NCCL, "--dp=2", "--enable-dp-attention")),
     "Qwen3, sglang serve": Case("qwen3", entry=(shutil.which("sglang") or "sglang", "serve")),
     "Qwen2, Engine": Case("qwen2", entry=(sys.executable, "-m", "benchmarks.served_engine")),
     "multimodal": Case("vision", VISION_ARGUMENTS),
+    "Llama": Case("llama"),
     "decode graphs only": Case("llama", tuple(decode_graphs_only(_RELEASE, 256))),
     "Qwen3 in FP8": Case("qwen3-fp8", ("--chunked-prefill-size=512",)),
 }

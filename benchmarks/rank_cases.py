@@ -50,6 +50,7 @@ CASES = {
     ),
     "llama-fp8": Case("small-llama-fp8", ["--tp=2", *_DECODE]),
     "nodes-fp8": Case(FP8, ["--tp=2", *_DECODE], nodes=2),
+    "nodes-prefill-graphs": Case("qwen3-moe", ["--tp=2", *_UNFUSED, *_PREFILL[-3:]], nodes=2),
     "fault-deepgemm": Case(FP8, ["--tp=2", *_DECODE], nodes=2, broken_node=1),
     "fault-slow-load": Case(BF16, ["--tp=2", *_DECODE], {"RANK_FAULT": "1:slow-load"}),
     "fault-recapture": Case(BF16, ["--tp=2", *_DECODE], recaptures=True),

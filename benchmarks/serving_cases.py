@@ -18,7 +18,7 @@ from tools.answer_cases import CROWDED, RETRACTING, answers_from, outcome, retra
 from tools.forced_answers import Json
 from tools.models import CONFIGS
 from tools.server import Server
-from tools.traffic import Stream, generation
+from tools.traffic import Stream, generation, status
 from tools.vision_model import IMAGE_MARK, VISION_ARGUMENTS, noise_image
 
 VISION, MOE = "tiny-vision", "deepseek"
@@ -149,6 +149,25 @@ def _images(server: Server, models: list[Path]) -> Iterator[Json]:
     yield {"gap_to_old_weights": _gap(fresh, before), "gap": _gap(after, fresh)}
 
 
+def _trainer(server: Server, models: list[Path]) -> Iterator[Json]:
+    """Stock would write to unmapped pages, which is a real illegal address."""
+
+    def scores() -> list[float]:
+        flush_cache(server)
+        return _scores(_meta(server, **_SCORING))
+
+    def update(model: Path) -> int:
+        return status(server, "/update_weights_from_disk", model_path=str(model))
+
+    before = scores()
+    flush_cache(server)
+    yield {"releases": [status(server, "/release_memory_occupation") for _ in range(2)]}
+    yield {"while_released": [update(models[1]), status(server, "/generate", **generation(1))]}
+    yield {"resumes": [status(server, "/resume_memory_occupation") for _ in range(2)]}
+    for name, model in {"other": models[1], "first": models[0]}.items():
+        yield {f"update_to_{name}": update(model), f"gap_of_{name}": _gap(scores(), before)}
+
+
 def _soak(server: Server, models: list[Path]) -> Iterator[Json]:
     deadline = time.monotonic() + _SOAK_S
     starts = takewhile(lambda _: time.monotonic() < deadline, count(0, _SOAK_ROUND))
@@ -197,5 +216,8 @@ CASES = {
     "hidden-states": Case(_hidden_states, "tiny-chat", ("--enable-return-hidden-states",)),
     "logprobs": Case(_logprobs, "tiny-chat", environ=RETRACTING),
     "images": Case(_images, VISION, VISION_ARGUMENTS, seeds=(0, 1)),
+    "trainer": Case(
+        _trainer, "tiny-chat", ("--enable-memory-saver",), seeds=(0, 1), with_stock=False
+    ),
     "soak": Case(_soak, "tiny-chat", soak.ARGUMENTS, with_stock=False),
 }

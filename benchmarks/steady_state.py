@@ -2,18 +2,19 @@
 
 import itertools
 import json
-import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.gpu import prompt
+from benchmarks.timing import compare_rounds
 from tools.cpu_server import add_tokenizer
 from tools.models import checkpoint
 from tools.server import FIXED, STOCK, Server
+from tools.traffic import generation
 
 
 class Load(NamedTuple):
@@ -24,15 +25,15 @@ class Load(NamedTuple):
 
 
 _LOADS = {
-    "decode, 256 clients": Load(256, 16, 128, rounds=8),
-    "decode, one client": Load(1, 16, 64, rounds=8),
-    "prefill": Load(1, 8000, 1, rounds=8),
-    "short prefill": Load(1, 200, 1, rounds=20),
+    "decode, 256 clients": Load(256, 16, 256, rounds=20),
+    "decode, one client": Load(1, 16, 64, rounds=12),
+    "prefill": Load(1, 8000, 1, rounds=12),
+    "short prefill": Load(1, 200, 1, rounds=40),
 }
 _ARGUMENTS = (
     "--attention-backend=triton",
     "--sampling-backend=pytorch",
-    "--max-total-tokens=40960",
+    "--max-total-tokens=81920",
     "--mem-fraction-static=0.95",
     "--sleep-on-idle",
 )
@@ -57,16 +58,24 @@ def _compare(name: str, servers: dict[str, Server]) -> dict[str, Any]:
     for number in range(_LOADS[name].rounds):
         for mode in sorted(servers, reverse=number % 2 == 0):
             speeds[mode].append(_speed(servers[mode], _LOADS[name]))
-    result = {"median": {m: statistics.median(each) for m, each in speeds.items()}, **speeds}
+    result = compare_rounds(**speeds) | {"rounds": speeds}
     print(name, json.dumps(result), file=sys.stderr, flush=True)
     return result
 
 
 def _speed(server: Server, load: Load) -> float:
-    """No prompt is sent twice, so none is in the prefix cache."""
+    """One thread sends all requests, each on its own connection: threads would arrive unevenly."""
+    # No prompt is sent twice, so none is in the prefix cache.
     prompts = [prompt(next(_seeds), load.prompt_tokens) for _ in range(load.clients)]
-    with ThreadPoolExecutor(load.clients) as clients:
+    bodies = [json.dumps(generation(load.new_tokens, input_ids=each)) for each in prompts]
+    with ExitStack() as connected:
+        address = server.url.removeprefix("http://")
+        clients = [connected.enter_context(closing(HTTPConnection(address))) for _ in bodies]
         began = time.perf_counter()
-        list(clients.map(lambda each: server.generate(load.new_tokens, input_ids=each), prompts))
+        for client, body in zip(clients, bodies, strict=True):
+            client.request("POST", "/generate", body, {"Content-Type": "application/json"})
+        replies = [json.load(client.getresponse()) for client in clients]
         seconds = time.perf_counter() - began
+    if any(reply["meta_info"]["completion_tokens"] != load.new_tokens for reply in replies):
+        raise RuntimeError(f"a reply was cut short; see {server.log}")
     return round(load.clients * max(load.prompt_tokens, load.new_tokens) / seconds, 1)

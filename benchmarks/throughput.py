@@ -5,7 +5,6 @@ take turns, as a machine's speed drifts by more than the fixes cost.
 """
 
 import random
-import statistics
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.timing import compare_rounds
 from tools import ROOT
 from tools.server import FIXED, STOCK, Server
 from tools.traffic import Stream, fast_server, generation, processes_of
@@ -50,7 +50,10 @@ def measure(folder: Path, rounds: int = ROUNDS) -> dict[str, Any]:
             for name in sorted(servers, reverse=number % 2 == 0):
                 results[name].append(_round(servers[name], clients))
         profile = _profile(servers["sglfix"], clients, folder / "profile")
-    return {key: _compare(key, **results) for key in results["stock"][0]} | {"profile": profile}
+    return {
+        key: compare_rounds(*([each[key] for each in results[name]] for name in servers))
+        for key in results["stock"][0]
+    } | {"profile": profile}
 
 
 def _profile(server: Server, clients: ThreadPoolExecutor, path: Path) -> dict[str, object]:
@@ -100,17 +103,3 @@ def _cpu_seconds(server: Server) -> dict[str, float]:
     # The clock of a process's CPU time, as clock_getcpuclockid gives it. /proc counts in 10 ms.
     processes = processes_of(server).items()
     return {name: time.clock_gettime(~each.pid << 3 | 2) for name, each in processes}
-
-
-def _compare(key: str, stock: list[Round], sglfix: list[Round]) -> dict[str, object]:
-    """The median over pairs of rounds, with its 95% bootstrap interval."""
-    added = [100 * (ours[key] / its[key] - 1) for its, ours in zip(stock, sglfix, strict=True)]
-    draw = random.Random(0)
-    medians = [statistics.median(draw.choices(added, k=len(added))) for _ in range(2000)]
-    low, *_, high = statistics.quantiles(medians, n=40)
-    return {
-        "stock": round(statistics.median(each[key] for each in stock), 3),
-        "sglfix": round(statistics.median(each[key] for each in sglfix), 3),
-        "percent_added": round(statistics.median(added), 2),
-        "interval": [round(low, 2), round(high, 2)],
-    }

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -44,6 +45,7 @@ _MODES = {
     "sglfix": FIXED,
 }
 _CHARTED = ("stock", "best settings", "sglfix")
+_WARM_ROUNDS = 3
 _BACKENDS = ("--attention-backend=triton", "--sampling-backend=pytorch")
 
 
@@ -73,7 +75,10 @@ class Starts:
         self._model, self._folder = model, folder
 
     def from_warm_caches(self) -> dict[str, Any]:
-        return {mode: self.run(mode, "warm") for mode in _MODES}
+        """The median of starts in turn. The optional loader, far behind, gets one."""
+        rounds = [{mode: self.run(mode, "warm") for mode in _CHARTED} for _ in range(_WARM_ROUNDS)]
+        medians = {mode: _median([each[mode] for each in rounds]) for mode in _CHARTED}
+        return {mode: medians.get(mode) or self.run(mode, "warm") for mode in _MODES}
 
     def on_a_new_node(self) -> dict[str, Any]:
         self._cache("save")
@@ -124,6 +129,11 @@ class Starts:
             "PYTHONPYCACHEPREFIX": str(home / "bytecode"),
         }
         return environ | (only_llama(find_install().package) if "best" in mode else {})
+
+
+def _median(starts: list[dict[str, Any]]) -> dict[str, Any]:
+    totals = [each["phases"]["total"] for each in starts]
+    return starts[totals.index(statistics.median_low(totals))] | {"totals": totals}
 
 
 def _resources(server: Server) -> dict[str, Any]:

@@ -84,6 +84,13 @@ _EIGHT_BILLION = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+_THREE_LAYERS_OF_SEVENTY_BILLION = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
 _SMALL_LLAMA_FP8 = _LLAMA | {
     "num_hidden_layers": 3,
     "vocab_size": 32000,
@@ -117,6 +124,7 @@ _TINY_CHAT = _LLAMA | _TINY | {"num_hidden_layers": 1, "vocab_size": 49152}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
     "llama-8b": _LLAMA | _EIGHT_BILLION | {"max_position_embeddings": 131072},
+    "wide-llama": _LLAMA | _THREE_LAYERS_OF_SEVENTY_BILLION,
     "qwen2": _LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
     "qwen3": _QWEN3,
     "qwen3-fp8": _QWEN3 | {"num_hidden_layers": 3, "quantization_config": _BLOCK_FP8},

@@ -6,7 +6,7 @@ import pytest
 from support import require_gpu
 
 from benchmarks.__main__ import run
-from benchmarks.rank_cases import BF16, CASES
+from benchmarks.rank_cases import CASES
 
 pytestmark = pytest.mark.gpu
 STOCK_IS_WRONG = {"ep-compiled", "fused-ep-and-tp", "fault-deepgemm", "late-failure-eager"}
@@ -27,7 +27,7 @@ def outcomes(who, folder, monkeypatch):
     results = run("ranks", folder)
     names = [name for name in CASES if f"{name}:{who}" in results]
     assert names
-    return [(n, results[f"{n}:{who}"], 0.1 if CASES[n].model == BF16 else 0.2) for n in names]
+    return [(n, results[f"{n}:{who}"], 0.2 if "fp8" in CASES[n].model else 0.1) for n in names]
 
 
 def test_no_layout_and_no_fault_gives_a_wrong_answer_or_a_hang(tmp_path, monkeypatch):
@@ -37,6 +37,8 @@ def test_no_layout_and_no_fault_gives_a_wrong_answer_or_a_hang(tmp_path, monkeyp
         else:
             assert fixed["same_tokens"] and fixed["largest_logprob_gap"] < rounding, name
             assert fixed["distinct_tokens"] > 20, name
+        if name == "nodes-prefill-graphs":
+            assert fixed["actions"]["sizes captured"] == 2
 
 
 def test_stock_fails_where_it_is_known_to(tmp_path, monkeypatch):

@@ -88,6 +88,14 @@ def test_image_embeddings_do_not_outlive_a_weight_update(results):
     assert min(stock["gap"], fixed["gap_to_old_weights"]) > ANOTHER_ROW
 
 
+def test_a_trainer_s_calls_at_the_wrong_time_get_answers(results):
+    fixed = result_of(results, "trainer:sglfix")
+    assert fixed["releases"] == fixed["resumes"] == [200, 200]
+    assert fixed["while_released"] == [400, 400]
+    assert fixed["update_to_other"] == fixed["update_to_first"] == 200
+    assert fixed["gap_of_first"] == 0 and fixed["gap_of_other"] > ANOTHER_ROW
+
+
 def test_a_soak_leaves_no_state_and_flat_memory(results):
     soak = result_of(results, "soak:sglfix")
     assert soak["states_left"] == 0

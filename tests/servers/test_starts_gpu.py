@@ -18,3 +18,4 @@ def test_other_models_layouts_and_entry_points_answer_as_stock_does(tmp_path):
         assert fixed["graphed_prefills"] == stock["graphed_prefills"], name
         assert ("sizes captured" in fixed["actions"]) == (stock["graphed_prefills"] > 0), name
         assert fixed["actions"]["warm-ups left out"], name
+    assert results["TP 2"]["sglfix"]["actions"]["loads staged"]
