@@ -1,6 +1,7 @@
 """A process without a GPU that calls the libraries' own build functions, side by side.
 
-The server calls the same functions later. It finds their work done, or waits on their locks.
+The server calls the same functions later. It finds their work done, or waits on their locks, so on
+a busy host a lower priority would hold it up.
 """
 
 import inspect
@@ -21,7 +22,6 @@ from sglfix.host.die_with_parent import stop_group_with_parent
 from sglfix.host.environment import restore_search_path
 from sglfix.host.limits import Room, room
 
-_NICENESS = 5
 _COMPILERS_A_KERNEL = 2
 _LONGEST_CAUSE = 200
 # What the libraries print must not mix with the reports.
@@ -40,7 +40,6 @@ def main(note: int, kernels: list[Kernel]) -> None:
     compilers = Room(cpus, memory // 2).compilers
     each_takes = min(compilers, _COMPILERS_A_KERNEL)
     os.environ.setdefault("MAX_JOBS", str(each_takes))
-    os.nice(_NICENESS)
     stand_ins.install(*divmod(capabilities.pop(), 10))
     # Processes, since the build functions change the environment and keep unguarded caches.
     workers = min(len(kernels), compilers // each_takes)
