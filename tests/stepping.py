@@ -42,8 +42,18 @@ CASES = {
             "a_broadcast_to_released_weights",
             "checkpoint_engine_and_released_weights",
         ],
+        "session-while-released": ["a_session_on_released_weights"],
         "bad-files": ["a_checkpoint_cut_as_it_is_overwritten", "a_missing_shard"],
         "failed-load": ["a_wrong_shape", "a_read_that_fails_once", "a_load_that_never_begins"],
+        "bad-tensors": [
+            "a_tensor_of_a_wrong_shape",
+            "tensors_are_let_go",
+            "a_wrong_shape_in_a_bucket",
+            "an_unknown_name_or_format",
+            "tensors_that_cannot_be_read",
+            "a_wrong_shape_in_a_thread_pool",
+            "a_load_that_cannot_be_undone",
+        ],
         "draft-tensors": ["tensors_for_an_ngram_server"],
         "ngram-files": ["files_for_an_ngram_server"],
     },
@@ -90,7 +100,7 @@ def outcomes_on(release):
     return run_cases(release, [case for own, case in cases if own == release])
 
 
-def run_cases(release, cases, *arguments, **environ):
+def run_cases(release, cases, *arguments, model="tiny-llama", **environ):
     """Each case's outcome, under "on" and "off": True, False, or the error that it died of."""
     with tempfile.TemporaryDirectory() as folder:
         gpu = SimulatedGpu(release, Path(folder), SGLFIX_ENABLE="1", TMPDIR=folder)
@@ -103,8 +113,8 @@ def run_cases(release, cases, *arguments, **environ):
                 f"{ROOT / 'tests/computing'}{os.pathsep}{gpu.environ['PYTHONPATH']}"
             )
             own = ["--device=cuda", "--disable-cuda-graph"]
-        program, model = ROOT / "tests/programs/stepped_scheduler.py", chat_model("tiny-llama")
-        line = [",".join(cases), f"--model-path={model}", *_ARGUMENTS, *own, *arguments]
+        program = ROOT / "tests/programs/stepped_scheduler.py"
+        line = [",".join(cases), f"--model-path={chat_model(model)}", *_ARGUMENTS, *own, *arguments]
         result = run(gpu.python, program, *line, **gpu.environ)
     print(result.stderr)  # pytest shows it for the first test that fails.
     return last_json(result)

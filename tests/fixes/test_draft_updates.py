@@ -20,10 +20,10 @@ def from_files(server):
     server.post("/update_weights_from_disk", model_path=str(chat_model()))
 
 
-def from_tensors(server):
+def from_tensors(server, size=CONFIGS["tiny-chat"]["hidden_size"]):
     code = f"""
         import base64, pickle, torch
-        norm = torch.full([{CONFIGS["tiny-chat"]["hidden_size"]}], 3.0)
+        norm = torch.full([{size}], 3.0)
         print(base64.b64encode(pickle.dumps([("{NORM}", norm)])).decode())
     """
     payload = run_code(python_for(MAIN), code).stdout.strip()
@@ -71,4 +71,8 @@ def test_an_update_that_fits_only_the_target_is_answered(defect, release, toggle
             return
         assert "draft model could not take the update" in error.value.response.text
         assert "The rest of the update was made" in error.value.response.text
+        if defect == "draft-tensor-error":
+            with pytest.raises(requests.HTTPError) as error:
+                from_tensors(server, CONFIGS["tiny-narrow"]["hidden_size"])
+            assert "The weights are unchanged" in error.value.response.text
         server.post("/flush_cache")

@@ -4,10 +4,13 @@ import pytest
 from stepping import cases_of, outcomes_on, run_cases
 from support import MAIN
 
+from tools.environments import NEWEST
+
 pytestmark = pytest.mark.sglang
 ON_TWO_RANKS = [
     "a_file_cut_on_one_rank",
     "a_wrong_shape_on_one_rank",
+    "bad_tensors_on_one_rank",
     "a_release_with_one_rank_busy",
 ]
 
@@ -27,3 +30,12 @@ def test_two_ranks_act_alike_when_only_one_has_cause():
     environ |= {"SGLANG_NCCL_SO_PATH": "/nonexistent", "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0"}
     outcomes = run_cases(MAIN, ON_TWO_RANKS, "--tp-size=2", **environ)
     assert outcomes["on"] == dict.fromkeys(ON_TWO_RANKS, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [MAIN, NEWEST])
+def test_deepseeks_own_loader_is_undone(release):
+    """It loads in a pool of threads, fuses two tensors, and derives weights from others."""
+    case = "another_models_loader"
+    outcomes = run_cases(release, [case], model="tiny-deepseek", ONLY_WITH_FIXES="1")
+    assert outcomes["on"] == {case: True}

@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
 import shutil
+import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import requests
-from support import MAIN
+from support import MAIN, off_and_on, run_code
 
 from tools import ROOT
 from tools.cpu_server import chat_model, cpu_server
+from tools.environments import python_for
 from tools.releases import source_of
 
 pytestmark = pytest.mark.sglang
@@ -33,11 +37,11 @@ def server(request, tmp_path_factory):
 
 
 @contextmanager
-def serving(release, folder, **environ):
+def serving(release, folder, *more, **environ):
     paths = [ROOT / "tests/checkpoint_stand_ins/memory_saver"]
     paths += [source_of(release)] * (release != MAIN)
     arguments = ["--enable-return-hidden-states", "--enable-cache-report", "--enable-memory-saver"]
-    arguments += ["--max-total-tokens=8192"]
+    arguments += ["--max-total-tokens=8192", *more]
     environ |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "STAND_IN_GPU": str(folder)}
     with cpu_server(release, folder, *arguments, OMP_NUM_THREADS="1", **environ) as server:
         server.wait_until_ready()
@@ -168,6 +172,65 @@ def test_without_the_fix_a_request_runs_over_released_memory(release, tmp_path):
         flush(server)
         server.post("/release_memory_occupation", **KV_CACHE)
         assert len(scores(server)) == 6 and is_released(server)
+
+
+@pytest.mark.slow
+@off_and_on
+def test_every_tokenizer_worker_refuses_until_the_memory_is_back(toggle, tmp_path):
+    """The workers share a socket, so a stopped one leaves each call to the other."""
+    with serving(MAIN, tmp_path, "--tokenizer-worker-num=2", SGLFIX_RL_CONTROL=toggle) as server:
+        first, second = http_workers(server)
+        with stopped(second):
+            expected = scores(server)
+        with stopped(first):
+            assert len(scores(server)) == 6
+            flush(server)
+            server.post("/release_memory_occupation", **KV_CACHE)
+        for other in (first, second):
+            with stopped(other):
+                if toggle != "off":
+                    assert "released its memory" in refusal(server, "/generate", input_ids=PROMPT)
+                else:
+                    assert len(scores(server)) == 6 and is_released(server)
+        with stopped(second):
+            server.post("/resume_memory_occupation", **KV_CACHE)
+        with stopped(first):
+            assert scores(server) == pytest.approx(expected, abs=0.05)
+
+
+def http_workers(server):
+    for _ in range(120):
+        if server.output().count("Application startup complete") == 2:
+            break
+        time.sleep(1)
+    pids = re.findall(r"Started server process \[(\d+)\]", server.output())
+    return [psutil.Process(int(pid)) for pid in pids]
+
+
+@contextmanager
+def stopped(worker):
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
+def test_tensors_that_do_not_fit_leave_the_old_weights(server):
+    code = """
+        import base64, pickle, torch
+        tensors = [("model.norm.weight", torch.ones(size) * 3) for size in (256, 3)]
+        print(base64.b64encode(pickle.dumps(tensors)).decode())
+    """
+    causes = {run_code(python_for(MAIN), code).stdout.strip(): "model.norm.weight"}
+    causes["dGV4dA=="] = "cannot be read"
+    flush(server)
+    expected = scores(server)
+    for payload, cause in causes.items():
+        body = {"serialized_named_tensors": [payload]}
+        assert cause in refusal(server, "/update_weights_from_tensor", **body)
+    flush(server)
+    assert scores(server) == expected
 
 
 def test_a_cut_file_or_a_missing_folder_leaves_the_old_weights(server, tmp_path):

@@ -86,6 +86,29 @@ def tensors_for_released_weights(stepped):
         return resume(stepped) and "Resume" in reply.message
 
 
+def a_session_on_released_weights(stepped):
+    """Each step runs once and in order, and only over weights that are there."""
+    yield
+    method, steps = runner(stepped).model.model.layers[0].mlp.down_proj.quant_method, []
+
+    def noting(step):
+        return lambda layer: steps.append((step, "weights" in saver.paused))
+
+    with (
+        memory_saver(stepped) as saver,
+        mock.patch.object(method, "restore_weights_before_loading", noting("unpack")),
+        mock.patch.object(method, "process_weights_after_loading", noting("repack")),
+    ):
+        release(stepped)
+        with session(stepped):
+            resume(stepped, **KV_CACHE)
+            resume(stepped)
+            is_updated = update_norm(stepped)[0].success
+            release(stepped)
+        resume(stepped)
+    return (is_updated and steps == [("unpack", False), ("repack", False)]) or steps
+
+
 def a_broadcast_to_released_weights(stepped):
     """The trainer is a thread, with its own end of a gloo group."""
     yield

@@ -24,7 +24,13 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglfix.runtime import activation
 
-CASE_MODULES = ("isolation_cases", "penalty_cases", "rl_cases", "released_weight_cases")
+CASE_MODULES = (
+    "isolation_cases",
+    "penalty_cases",
+    "rl_cases",
+    "released_weight_cases",
+    "tensor_cases",
+)
 RELEASE = tuple(map(int, sglang.__version__.split(".")[:3]))
 sent = []
 

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from sglfix.fixes._shared.vote import summary
-from sglfix.fixes.rl_control.schedulers import exchange, open_vote, scheduler_of
+from sglfix.fixes.rl_control.schedulers import exchange, open_vote, runner_behind, scheduler_of
 from sglfix.patching.site import Function, Site
 
 _errors_in_update: ContextVar[list[str] | None] = ContextVar("draft_errors", default=None)
@@ -19,7 +19,7 @@ def keep_from_update(site: Site) -> None:
             try:
                 return load(self, *args, **kwargs)
             except Exception as error:
-                runner = self.get_model_runner() if hasattr(self, "get_model_runner") else self
+                runner = runner_behind(self)
                 if (errors := _errors_in_update.get()) is None or not runner.is_draft_worker:
                     raise
                 errors.append(f"{type(error).__name__}: {error}")

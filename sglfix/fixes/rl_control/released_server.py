@@ -6,6 +6,7 @@ They are not held until the resume: a weight update waits for every request that
 import inspect
 from typing import Any
 
+from sglfix.fixes.rl_control.shared_tags import SharedTags
 from sglfix.patching.site import Function, Site
 
 _VITAL_TAGS = frozenset({"weights", "kv_cache"})
@@ -15,10 +16,9 @@ _RELEASED = "_sglfix_released_tags"
 def note_release(site: Site) -> None:
     def wrap(release: Function) -> Function:
         async def noted_release(self: Any, *args: Any, **kwargs: Any) -> Any:
-            settings, added = self.server_args, frozenset[str]()
-            # With several tokenizer workers, the resume may reach another one.
-            if settings.enable_memory_saver and getattr(settings, "tokenizer_worker_num", 1) == 1:
-                added = _tags_of(*args, **kwargs) - _released(self)
+            added = frozenset[str]()
+            if self.server_args.enable_memory_saver:
+                added = _tags_of(*args, **kwargs).difference(_released(self))
             _released(self).update(added)
             try:
                 return await release(self, *args, **kwargs)
@@ -34,8 +34,14 @@ def note_release(site: Site) -> None:
 def note_resume(site: Site) -> None:
     def wrap(resume: Function) -> Function:
         async def noted_resume(self: Any, *args: Any, **kwargs: Any) -> Any:
+            released, tags = _released(self), _tags_of(*args, **kwargs)
+            if isinstance(released, SharedTags):
+                try:  # Another worker's request could overtake this call.
+                    return await resume(self, *args, **kwargs)
+                finally:
+                    released.difference_update(tags)
             # At once, since a later request reaches the scheduler after this call.
-            _released(self).difference_update(_tags_of(*args, **kwargs))
+            released.difference_update(tags)
             return await resume(self, *args, **kwargs)
 
         return noted_resume
@@ -44,11 +50,11 @@ def note_resume(site: Site) -> None:
 
 
 def refuse_requests(site: Site) -> None:
-    def check(manager: object) -> None:
-        if tags := getattr(manager, _RELEASED, None):
+    def check(manager: Any) -> None:
+        if tags := sorted(_released(manager)):
             site.acted("requests refused while released")
             raise ValueError(
-                f"The server has released its memory for {' and '.join(sorted(tags))}. "
+                f"The server has released its memory for {' and '.join(tags)}. "
                 "Send the request again after /resume_memory_occupation."
             )
 
@@ -69,6 +75,11 @@ def _tags_of(obj: object = None, *args: Any, **kwargs: Any) -> frozenset[str]:
     return _VITAL_TAGS.intersection(getattr(obj, "tags", None) or _VITAL_TAGS)
 
 
-def _released(manager: object) -> set[str]:
-    tags: set[str] = vars(manager).setdefault(_RELEASED, set())
+def _released(manager: Any) -> set[str] | SharedTags:
+    if _RELEASED not in vars(manager):
+        settings = manager.server_args
+        workers = getattr(settings, "tokenizer_worker_num", 1)
+        is_shared = settings.enable_memory_saver and workers > 1
+        setattr(manager, _RELEASED, SharedTags(_VITAL_TAGS) if is_shared else set())
+    tags: set[str] | SharedTags = getattr(manager, _RELEASED)
     return tags

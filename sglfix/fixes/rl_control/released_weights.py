@@ -26,7 +26,7 @@ def refuse_with(reply: str, drain: Callable[[Any, Any], None] = _ignore) -> Patc
     def patch(site: Site) -> None:
         def wrap(update: Function) -> Function:
             def update_unless_released(handler: Any, *args: Any, **kwargs: Any) -> Any:
-                if not _has_released_weights(handler):
+                if not has_released_weights(handler):
                     return update(handler, *args, **kwargs)
                 with suppress(Exception):  # The answer is the same.
                     drain(handler, *args, **kwargs)
@@ -63,7 +63,7 @@ def drain_ipc(handler: Any, recv_req: Any) -> None:
     worker.update_weights_from_ipc(recv_req.zmq_handles)
 
 
-def _has_released_weights(handler: Any) -> bool:
+def has_released_weights(handler: Any) -> bool:
     if "weights" not in getattr(handler, "offload_tags", ()):
         return False
     # Without the memory saver a release frees nothing. The oldest adapters do not say.

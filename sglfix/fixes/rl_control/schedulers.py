@@ -21,6 +21,11 @@ def runner_of(handler: Any) -> Any:
     return getattr(handler.tp_worker, "worker", handler.tp_worker).model_runner
 
 
+def runner_behind(updater: Any) -> Any:
+    """From 0.5.16, a part of the runner loads its weights."""
+    return updater.get_model_runner() if hasattr(updater, "get_model_runner") else updater
+
+
 def is_unfinished(batch: Any) -> bool:
     return bool(batch) and not all(request.finished() for request in batch.reqs)
 
@@ -40,15 +45,41 @@ def without_paused_queue(scheduler: Any) -> Iterator[None]:
 
 
 def open_vote(scheduler: Any, topic: str) -> Vote:
-    # With this option, each data-parallel group takes a call in a step of its own.
-    is_local = getattr(scheduler.server_args, "enable_dp_attention_local_control_broadcast", False)
-    group = scheduler.attn_tp_cpu_group if is_local else scheduler.tp_cpu_group
-    return Vote(sys.modules["torch"].distributed, f"rl-control/{topic}", group)
+    return Vote(sys.modules["torch"].distributed, f"rl-control/{topic}", _group_of(scheduler))
 
 
 def exchange(vote: Vote, ballot: Any) -> dict[int, Any]:
     vote.cast(ballot)
     return vote.count(_SECONDS_TO_ARRIVE)
+
+
+class Ranks:
+    """For calls that come in thousands, where each vote would leave its keys in the store.
+
+    A collective is safe once one vote has shown that every rank will join it.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        vote = open_vote(scheduler, "roll-call")
+        self.count, self._group = len(vote.members), _group_of(scheduler)
+        is_full = len(exchange(vote, None)) == self.count
+        # A rank that came late has heard from all the others, but they have given up on it.
+        verdicts = exchange(open_vote(scheduler, "roll-call"), is_full).values()
+        self.all_have_the_fix = len(verdicts) == self.count and all(verdicts)
+
+    def highest(self, number: int) -> int:
+        if self.count == 1:
+            return number
+        torch = sys.modules["torch"]
+        shared = torch.tensor(int(number), device="cpu")
+        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, self._group)
+        return int(shared)
+
+
+def _group_of(scheduler: Any) -> Any:
+    # With this option, each data-parallel group takes a call in a step of its own.
+    is_local = getattr(scheduler.server_args, "enable_dp_attention_local_control_broadcast", False)
+    return scheduler.attn_tp_cpu_group if is_local else scheduler.tp_cpu_group
 
 
 def _holds_memory(request: Any) -> bool:
