@@ -4,9 +4,10 @@ A case yields its findings one by one, since its last question may kill a stock 
 """
 
 import os
+import pickle
 import time
 from array import array
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from itertools import count, takewhile
 from pathlib import Path
@@ -166,6 +167,18 @@ def _trainer(server: Server, models: list[Path]) -> Iterator[Json]:
     yield {"resumes": [status(server, "/resume_memory_occupation") for _ in range(2)]}
     for name, model in {"other": models[1], "first": models[0]}.items():
         yield {f"update_to_{name}": update(model), f"gap_of_{name}": _gap(scores(), before)}
+    for name, sizes in {"misfit": (256, 3), "fit": (256,)}.items():
+        flush_cache(server)
+        body = {"serialized_named_tensors": [_norm_weights(sizes)]}
+        answer = status(server, "/update_weights_from_tensor", **body)
+        yield {f"tensors_that_{name}": answer, f"gap_of_{name}": _gap(scores(), before)}
+
+
+def _norm_weights(sizes: tuple[int, ...]) -> str:
+    import torch
+
+    tensors = [("model.norm.weight", torch.full([size], 3.0)) for size in sizes]
+    return b64encode(pickle.dumps(tensors)).decode()
 
 
 def _soak(server: Server, models: list[Path]) -> Iterator[Json]:

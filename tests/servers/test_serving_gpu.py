@@ -94,6 +94,8 @@ def test_a_trainer_s_calls_at_the_wrong_time_get_answers(results):
     assert fixed["while_released"] == [400, 400]
     assert fixed["update_to_other"] == fixed["update_to_first"] == 200
     assert fixed["gap_of_first"] == 0 and fixed["gap_of_other"] > ANOTHER_ROW
+    assert (fixed["tensors_that_misfit"], fixed["gap_of_misfit"]) == (400, 0)
+    assert fixed["tensors_that_fit"] == 200 and fixed["gap_of_fit"] > ANOTHER_ROW
 
 
 def test_a_soak_leaves_no_state_and_flat_memory(results):
