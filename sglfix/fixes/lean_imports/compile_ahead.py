@@ -1,27 +1,19 @@
 """Compiles the bytecode that an image lacks on spare CPUs, ahead of the launcher's imports."""
 
-import multiprocessing
 import os
-import select
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-from sglfix.fixes.lean_imports.bytecode import is_kept, keep_compiled_modules
-from sglfix.fixes.lean_imports.likely_imports import likely_imports
-from sglfix.host.die_with_parent import dying_with_parent, stop_group_with_parent
+from sglfix.host.die_with_parent import dying_with_parent
 from sglfix.host.environment import child_environ
 from sglfix.host.limits import room
 from sglfix.settings import ENABLE
 
 _SERVER_MODULE = "sglang.srt.entrypoints.http_server"
 _FEWEST_COMPILERS, _MOST_COMPILERS = 3, 8
-_IDLE_SECONDS = 5
-_PIPE_BYTES = 1 << 16
 
 
 class Compilers:
@@ -49,7 +41,8 @@ class Compilers:
         theirs, self._pipe = os.pipe()
         os.set_blocking(self._pipe, False)
         os.write(self._pipe, f"{_SERVER_MODULE}\n".encode())
-        command = dying_with_parent(sys.executable, "-m", __name__, self._package, count)
+        words = "-m", f"{__package__}.compiler_pool", self._package, count
+        command = dying_with_parent(sys.executable, *words)
         arguments = command, theirs, child_environ() | {ENABLE: "0"}
         threading.Thread(target=_run, args=arguments, name="sglfix bytecode", daemon=True).start()
 
@@ -57,28 +50,3 @@ class Compilers:
 def _run(command: list[str], pipe: int, environ: dict[str, str]) -> None:
     with suppress(OSError), os.fdopen(pipe) as names:
         subprocess.run(command, stdin=names, env=environ, stderr=subprocess.DEVNULL, check=False)
-
-
-def _main(package: Path, count: int) -> None:
-    stop_group_with_parent()
-    keep_compiled_modules(package)
-    with multiprocessing.get_context("fork").Pool(count) as pool:
-        list(pool.imap_unordered(_compile, _files_without_bytecode(package)))
-
-
-def _files_without_bytecode(package: Path) -> Iterator[str]:
-    seen: set[str] = set()
-    while select.select([0], [], [], _IDLE_SECONDS)[0] and (names := os.read(0, _PIPE_BYTES)):
-        for name in names.decode().split():
-            for spec in likely_imports(name, seen):
-                if is_kept(str(spec.origin), package) and not Path(str(spec.cached)).exists():
-                    yield str(spec.origin)
-
-
-def _compile(path: str) -> None:
-    with suppress(OSError, SyntaxError):  # The real import reports it, if there is one.
-        SourceFileLoader("", path).source_to_code(Path(path).read_bytes(), path)
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]))
