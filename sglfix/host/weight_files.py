@@ -87,7 +87,7 @@ def damage_of(path: Path) -> str | None:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    """Each tensor's `dtype` and `data_offsets`, for a safetensors file that has no damage."""
+    """Each tensor's `dtype`, `shape` and `data_offsets`, for a whole safetensors file."""
     with path.open("rb") as file:
         return _tensors_in(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
 

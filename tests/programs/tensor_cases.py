@@ -167,9 +167,11 @@ def another_models_loader(stepped):
     """A kept load must give what a plain one gives, and be undone to the last value."""
     yield
     first = everything_in(stepped)
+    with mock.patch("sglfix.fixes.rl_control.undo_log.UndoLog") as log:
+        assert send(stepped, checkpoint(1)).success and not log.called  # It is like the checkpoint.
     reply = send(stepped, [*checkpoint(2), (NORM, WRONG)])
     assert NORM in reply.message and everything_in(stepped).equal(first), reply.message
-    assert send(stepped, checkpoint(2)).success
+    assert send(stepped, [(name, each.float()) for name, each in checkpoint(2)]).success
     kept = everything_in(stepped)
     assert send(stepped, checkpoint(1)).success and everything_in(stepped).equal(first)
     runner(stepped).model.load_weights(checkpoint(2))

@@ -2,16 +2,18 @@
 
 Only a model's own loader knows what fits it, and some loaders keep state, so a trial run would not
 be safe. The real load runs once, and what it overwrites is kept until every rank is through. That
-is skipped for tensors like those that have loaded before, which is all that a trainer sends after
-its first step.
+is skipped for tensors like those that have loaded before, from the checkpoint or in an update.
 """
 
 import copy
 import pickle
+import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sglfix.fixes._shared.vote import summary
@@ -25,6 +27,7 @@ from sglfix.fixes.rl_control.schedulers import (
     scheduler_of,
 )
 from sglfix.host.limits import room
+from sglfix.host.weight_files import check_weight_files, read_tensors
 from sglfix.patching.site import Function, Site
 
 if TYPE_CHECKING:
@@ -43,7 +46,8 @@ def answer_failure(site: Site) -> None:
         def update_or_refuse(handler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> Any:
             scheduler = scheduler_of(handler)
             if _STATE not in vars(scheduler):
-                setattr(scheduler, _STATE, (Ranks(scheduler), defaultdict(set)))
+                loaded = _kinds_in_checkpoint(runner_of(handler).model_config)
+                setattr(scheduler, _STATE, (Ranks(scheduler), defaultdict(loaded.copy)))
             ranks, known = getattr(scheduler, _STATE)
             if not ranks.all_have_the_fix:
                 return update(handler, recv_req, *args, **kwargs)
@@ -204,6 +208,19 @@ def _pairs(tensors: Any) -> Iterator[tuple[str, Any]]:
 def _kind(load_format: Any, name: str, tensor: Any) -> str:
     shape, dtype = getattr(tensor, "shape", None), getattr(tensor, "dtype", None)
     return f"{load_format} {name} {type(tensor).__name__} {shape} {dtype}"
+
+
+def _kinds_in_checkpoint(config: Any) -> set[str]:
+    """None for a quantised model, which repacks its weights once they have loaded."""
+    with suppress(Exception):  # Then the first update keeps copies.
+        if not config.quantization:
+            empty = sys.modules["torch"].empty
+            return {
+                _kind(None, name, empty(entry["shape"], dtype=config.dtype, device="meta"))
+                for path in check_weight_files(Path(config.model_path), ["*.safetensors"]).present
+                for name, entry in read_tensors(path).items()
+            }
+    return set()
 
 
 class _NoTensors(bytes):
