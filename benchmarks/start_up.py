@@ -1,14 +1,14 @@
 """A whole start on the CPU, from launch to first token: stock, its best settings and sglfix."""
 
-import statistics
 import sys
 import time
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.chart import draw_phases
-from benchmarks.timed_start import Phases, await_lines, durations, only_llama
+from benchmarks.timed_start import Phases, await_lines, durations, median_start, only_llama
 from tools.cpu_server import CPU_ENVIRON
 from tools.demo import cpu_arguments
 from tools.environments import NEWEST, python_for
@@ -61,14 +61,9 @@ def _compare(case: Case, folder: Path) -> dict[str, Phases]:
             answers.append(answer)
     if any(each != answers[0] for each in answers):
         raise RuntimeError(f"the log-probabilities differ: {answers}")
-    medians = {mode: _median(each) for mode, each in starts.items()}
+    medians = {mode: median_start(each, itemgetter("total")) for mode, each in starts.items()}
     print(case, medians, file=sys.stderr)
     return medians
-
-
-def _median(starts: list[Phases]) -> Phases:
-    by_total = {each["total"]: each for each in starts}
-    return by_total[statistics.median_low(by_total)]
 
 
 def _first_token(case: Case, mode: str, folder: Path) -> tuple[Phases, object]:

@@ -1,12 +1,14 @@
 """Times a start's phases. Stock prints no times, so every mode is timed by when lines appear."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from tools.server import Server
 
 Phases = dict[str, float]
+Start = TypeVar("Start")
 
 
 def await_lines(server: Server, began: float, ends: Mapping[str, str]) -> Phases:
@@ -28,6 +30,11 @@ def durations(reached: Phases, began: float) -> Phases:
     spans = zip(ends, [0, *ends.values()], strict=False)
     phases = {name: round(ends[name] - start, 2) for name, start in spans}
     return phases | {"total": round(ends["first token"], 2)}
+
+
+def median_start(starts: list[Start], total: Callable[[Start], float]) -> Start:
+    """A real start, so that its phases add up."""
+    return sorted(starts, key=total)[(len(starts) - 1) // 2]
 
 
 def only_llama(package: Path) -> dict[str, str]:

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ import psutil
 
 from benchmarks.chart import draw_phases
 from benchmarks.gpu import ask, await_idle_gpu, gpu_memory_mib, is_picked, prompt
-from benchmarks.timed_start import await_lines, durations, only_llama
+from benchmarks.timed_start import await_lines, durations, median_start, only_llama
 from sglfix.matrix.locate import find_install
 from tools import ROOT
 from tools.cpu_server import add_tokenizer
@@ -132,8 +131,10 @@ class Starts:
 
 
 def _median(starts: list[dict[str, Any]]) -> dict[str, Any]:
-    totals = [each["phases"]["total"] for each in starts]
-    return starts[totals.index(statistics.median_low(totals))] | {"totals": totals}
+    def total(start: dict[str, Any]) -> float:
+        return float(start["phases"]["total"])
+
+    return median_start(starts, total) | {"totals": list(map(total, starts))}
 
 
 def _resources(server: Server) -> dict[str, Any]:
