@@ -6,6 +6,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from sglfix.fixes.rl_control.attributes import replaced
 from sglfix.fixes.rl_control.schedulers import runner_of, scheduler_of
 from sglfix.patching.site import Function, Patch, Site
 
@@ -48,11 +49,8 @@ def drain_broadcast(handler: Any, recv_req: Any) -> None:
         receive(**{name: getattr(recv_req, name) for name in _BROADCAST_FIELDS})
         return
     # Before 0.5.21, one function both receives and loads.
-    model, runner.model = runner.model, SimpleNamespace(load_weights=_ignore)
-    try:
+    with replaced(runner, "model", SimpleNamespace(load_weights=_ignore)):
         handler.tp_worker.update_weights_from_distributed(recv_req)
-    finally:
-        runner.model = model
 
 
 def drain_ipc(handler: Any, recv_req: Any) -> None:
